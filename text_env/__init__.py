@@ -1,0 +1,55 @@
+"""Train language models to use tools and simulations."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .api import train
+    from .environment import TextEnvironment
+    from .episode import Call, Episode
+    from .errors import TextEnvError
+    from .history import Segment, TextHistory
+    from .tasks.simulation import Outcome, Simulation, Unscored, tool
+    from .tasks.task import Task
+
+
+__all__ = [
+    "Call",
+    "Episode",
+    "Outcome",
+    "Segment",
+    "Simulation",
+    "Task",
+    "TextEnvError",
+    "TextEnvironment",
+    "TextHistory",
+    "Unscored",
+    "tool",
+    "train",
+]
+
+# Imported on first use, so that `--help` and the records need no torch.
+_MODULES = {
+    "Call": "episode",
+    "Episode": "episode",
+    "Outcome": "tasks.simulation",
+    "Segment": "history",
+    "Simulation": "tasks.simulation",
+    "Task": "tasks.task",
+    "TextEnvError": "errors",
+    "TextEnvironment": "environment",
+    "TextHistory": "history",
+    "Unscored": "tasks.simulation",
+    "tool": "tasks.simulation",
+    "train": "api",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_MODULES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,81 @@
+"""A task and whoever plays it, set up from a run's settings."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import TYPE_CHECKING, Any, Self
+
+from .environment import TextEnvironment, check_fit
+from .episode import Episode, Problem
+from .errors import unknown
+from .sampling.sampler import Sampler
+from .sampling.scripted import ScriptedSampler
+from .seeds import keyed_seed
+from .settings import PlaySettings
+from .tasks.task import Task
+
+if TYPE_CHECKING:
+    from .models.loading import ModelSource
+    from .models.policy import Policy
+
+_PROMPTS_CHECKED = 16
+
+
+@dataclass(frozen=True)
+class Actor:
+    task: Task
+    settings: PlaySettings
+    environment: TextEnvironment
+
+    @classmethod
+    def of_model(cls, task: Task, settings: PlaySettings, policy: "Policy", tokenizer: Any) -> Self:
+        from .models.loading import eos_ids
+        from .sampling.choice import Choice
+        from .sampling.local import LocalSampler
+
+        choice = Choice(settings.temperature, settings.top_k, settings.top_p)
+        eos = eos_ids(policy.model, tokenizer)
+        sampler = LocalSampler(policy, choice, settings.max_new_tokens, eos, settings.cache_tokens)
+        return cls(task, settings, _environment(settings, tokenizer, sampler))
+
+    @classmethod
+    def of_script(cls, task: Task, settings: PlaySettings, name: str) -> Self:
+        if name not in task.policies:
+            raise unknown("policy", name, task.policies)
+        return cls(task, settings, _environment(settings, None, ScriptedSampler(task.policies[name])))
+
+    def play(self, problems: Sequence[Problem], noise: int | str) -> Iterator[Episode]:
+        """Play in waves. An episode's draws depend on the seed, `noise` and its index, never on its wave."""
+        settings = self.settings
+        seeds = [keyed_seed(settings.seed, noise, index) for index in range(len(problems))]
+        for start in range(0, len(problems), settings.rollout_batch_size):
+            wave = slice(start, start + settings.rollout_batch_size)
+            yield from self.environment.play(self.task, problems[wave], seeds[wave], settings.tool_timeout)
+
+    def evaluate(self) -> Iterator[Episode]:
+        """Play the held-out problems: the same ones, with the same noise, whoever the actor is."""
+        problems = islice(self.task.problems(self.settings.eval_split), self.settings.eval_episodes)
+        return self.play(list(problems), noise="evaluation")
+
+
+def check_prompts(task: Task, settings: PlaySettings, source: "ModelSource") -> None:
+    """Refuse a task whose prompts do not fit, before any weights are loaded."""
+    from .models.policy import window_of
+
+    environment = TextEnvironment(tokenizer=source.tokenizer)
+    for problem in task.longest_problems(_PROMPTS_CHECKED):
+        context = environment.first_context(task, problem)
+        check_fit(context, window_of(source.config), "the model's window")
+        check_fit(context, settings.max_length, "a --max_length")
+    if settings.eval_episodes:
+        next(task.problems(settings.eval_split))
+
+
+def _environment(settings: PlaySettings, tokenizer: Any, sampler: Sampler) -> TextEnvironment:
+    return TextEnvironment(
+        tokenizer=tokenizer,
+        max_turns=settings.max_turns,
+        max_tool_response=settings.max_tool_response,
+        max_length=settings.max_length,
+        sampler=sampler,
+    )

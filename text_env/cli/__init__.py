@@ -1,0 +1,1 @@
+"""The `text-env` command, one module a subcommand."""

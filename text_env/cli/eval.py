@@ -1,0 +1,31 @@
+"""`text-env eval`."""
+
+import json
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+
+from ..display import Display
+from ..evaluation import evaluate
+from ..settings import PlaySettings
+from .flags import Parser
+
+
+def run(arguments: Sequence[str], about: str) -> None:
+    parser = Parser("eval", about)
+    parser.add_argument("--run", metavar="DIR", help="A run's final model, with its task and settings.")
+    parser.add_argument("--policy", metavar="NAME", help="One of the task's scripted policies.")
+    parser.add_argument("--against", metavar="start|POLICY|DIR", help="Compare on the same problems.")
+    parser.add_argument(
+        "--episodes", "--eval_episodes", dest="eval_episodes", metavar="N", help="How many. [200]"
+    )
+    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    parser.add_settings(PlaySettings, skip=["eval_episodes"])
+    flags = parser.parse(arguments)
+    folder, policy, against, as_json = (flags.pop(key, None) for key in ("run", "policy", "against", "json"))
+    with redirect_stdout(sys.stderr):  # what a task prints must not end up in the JSON
+        result = evaluate(flags, folder, policy, against, Display(stderr=True))
+    if as_json:
+        print(json.dumps(result))
+    else:
+        Display().evaluation(result)

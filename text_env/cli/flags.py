@@ -1,0 +1,71 @@
+"""Flags made from the settings. They are collected as text here, and validated with all the others."""
+
+import argparse
+from collections.abc import Sequence
+from typing import Any, Literal, NoReturn, get_args, get_origin
+
+from ..errors import TextEnvError, unknown
+from ..settings import PlaySettings
+
+
+class Parser(argparse.ArgumentParser):
+    """Gives one message for a mistake, and reports only the flags that were given."""
+
+    def __init__(self, command: str, description: str | None) -> None:
+        self._flags: list[str] = []
+        super().__init__(
+            f"text-env {command}",
+            usage="%(prog)s [flags]",
+            description=description,
+            allow_abbrev=False,
+            argument_default=argparse.SUPPRESS,
+        )
+
+    def add_argument(self, *names: str, **options: Any) -> argparse.Action:
+        self._flags += names
+        return super().add_argument(*names, **options)
+
+    def add_settings(self, kind: type[PlaySettings], skip: Sequence[str] = ()) -> None:
+        for name, field in kind.model_fields.items():
+            if name in skip:
+                continue
+            hint, options = field.annotation, dict[str, Any](metavar="X")
+            if name == "task_args":
+                options = {"nargs": "+", "action": "extend", "metavar": "KEY=VALUE"}
+            elif hint is bool:
+                options = {"nargs": "?", "const": True, "metavar": "true|false"}
+            elif get_origin(hint) is Literal:
+                options = {"metavar": "|".join(get_args(hint))}
+            elif list[str] in get_args(hint):
+                options = {"nargs": "+", "metavar": "NAME"}
+            elif {int, float} & set(get_args(hint)):
+                options["type"] = lambda text: None if text.lower() in ("none", "null") else text
+            default = "" if field.default in (None, {}) else f" [{field.default}]"
+            self.add_argument(f"--{name}", help=f"{field.description}{default}", **options)
+
+    def parse(self, arguments: Sequence[str]) -> dict[str, Any]:
+        known, extra = self.parse_known_args([_with_underscores(argument) for argument in arguments])
+        if extra and extra[0].startswith("-"):
+            raise unknown("flag", extra[0].partition("=")[0], self._flags)
+        if extra:
+            self.error(f"unexpected argument '{extra[0]}'")
+        flags = vars(known)
+        if "task_args" in flags:
+            flags["task_args"] = dict(map(_option, flags["task_args"]))
+        return flags
+
+    def error(self, message: str) -> NoReturn:
+        raise TextEnvError(f"{message[0].upper()}{message[1:]}. See {self.prog} --help.")
+
+
+def _with_underscores(argument: str) -> str:
+    """`--max-steps` is `--max_steps`, as it is for transformers' and TRL's scripts."""
+    name, equals, value = argument.partition("=")
+    return f"--{name[2:].replace('-', '_')}{equals}{value}" if argument.startswith("--") else argument
+
+
+def _option(text: str) -> tuple[str, str]:
+    key, equals, value = text.partition("=")
+    if not equals:
+        raise TextEnvError(f"--task_args takes KEY=VALUE, but got '{text}'.")
+    return key, value

@@ -1,0 +1,44 @@
+"""Chooses the subcommand, and turns a user's mistake into one message."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from importlib.metadata import version
+
+from ..errors import TextEnvError, unknown
+
+_COMMANDS = {
+    "train": "Train a model on a task with PPO.",
+    "eval": "Score a run, a model or a scripted policy on held-out problems.",
+    "tasks": "List the registered tasks.",
+}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    command, *rest = (sys.argv[1:] if arguments is None else arguments) or ["--help"]
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A model can write characters that a Windows pipe's encoding lacks.
+        sys.stdout.reconfigure(errors="backslashreplace")
+    # transformers' advice and load reports would bury ours. Its own variable still turns them on.
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        if command in ("-h", "--help"):
+            print("usage: text-env COMMAND [flags]\n\nTrain language models to use tools and simulations.\n")
+            print("\n".join(f"  {name:<7}{about}" for name, about in _COMMANDS.items()))
+        elif command == "--version":
+            print(version("text-env"))
+        elif command in _COMMANDS:
+            import_module(f".{command}", __package__).run(rest, _COMMANDS[command])
+        else:
+            raise unknown("command", command, _COMMANDS)
+    except TextEnvError as error:
+        from ..transcript import printable
+
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    return 0

@@ -1,0 +1,1 @@
+"""How calls, results and answers are written."""

@@ -1,0 +1,187 @@
+"""What a user sees while a command works: live on a terminal, plain lines anywhere else."""
+
+import os
+import shlex
+import subprocess
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from statistics import fmean
+from typing import Any, TypeVar
+
+from rich.console import Console, Group
+from rich.live import Live
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+from rich.table import Table
+from rich.text import Text
+
+from .episode import Episode
+from .settings import Settings
+from .transcript import episode_view, legend, printable
+
+Item = TypeVar("Item")
+Metrics = Mapping[str, float]
+_BARS = "▁▂▃▄▅▆▇█"
+_TREND_WIDTH = 40
+
+
+class Display:
+    def __init__(self, stderr: bool = False) -> None:
+        self.console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+    def say(self, text: str, style: str = "") -> None:
+        # Soft wrapping leaves a command or a path in one piece, to be copied.
+        self.console.print(Text(printable(text), style), soft_wrap=True)
+
+    def track(self, items: Iterable[Item], total: int, text: str) -> Iterator[Item]:
+        if not self.console.is_interactive:
+            self.say(f"{text} on {total} held-out episodes ...")
+            yield from items
+            return
+        with self._progress() as progress:
+            yield from progress.track(items, total, description=text)
+
+    def begin(self, settings: Settings, run: Path, device: str, threads: int, why_padded: str | None) -> None:
+        weights = f"LoRA, rank {settings.lora_r}" if settings.use_peft else "all weights"
+        options = "".join(f" {key}={value}" for key, value in settings.task_args.items())
+        path = "the fast path" if why_padded is None else f"the padded path, as {why_padded}"
+        self._fields(
+            task=f"{settings.task or 'from Python'}{options}",
+            model=f"{settings.model_name_or_path} ({weights})",
+            plan=f"{settings.max_steps} PPO steps of {settings.batch_size} episodes, seed {settings.seed}",
+            device=f"{device}, {threads} threads, on {path}",
+            folder=str(run),
+        )
+
+    @contextmanager
+    def training(self, steps: int) -> Iterator[Callable[[Metrics], None]]:
+        """Gives a function to call with each step's metrics."""
+        started, rewards = time.monotonic(), []
+        progress = self._progress(TextColumn("{task.fields[left]}"))
+        bar = progress.add_task("Training", total=steps, left="")
+        live = Live(progress, console=self.console, refresh_per_second=1)
+
+        def show(metrics: Metrics) -> None:
+            rewards.append(metrics["reward/mean"])
+            left = f"{duration((time.monotonic() - started) / len(rewards) * (steps - len(rewards)))} left"
+            facts = step_facts(metrics)
+            if self.console.is_interactive:
+                progress.update(bar, completed=len(rewards), left=left)
+                facts["reward"] += f"  {trend(rewards)}"
+                live.update(Group(progress, _grid(facts)), refresh=True)
+            else:
+                line = " | ".join(f"{name} {text}" for name, text in facts.items())
+                self.say(f"step {len(rewards)}/{steps} | {line} | {left}")
+
+        if self.console.is_interactive:
+            with live:
+                yield show
+        else:
+            yield show
+
+    def end(self, settings: Settings, run: Path, summary: Mapping[str, Any], example: Episode) -> None:
+        evaluated = "after" in summary
+        self.say("")
+        self.say("A held-out episode after training" if evaluated else "An episode of the last step", "bold")
+        self.console.print(episode_view(example), legend(example.histories[0]), "", sep="\n")
+        self.say(f"Trained for {summary['steps']} steps in {duration(summary['seconds'])}.", "bold")
+        if evaluated:
+            self._fields(
+                before=estimate(summary["before"]),
+                after=estimate(summary["after"]),
+                gain=estimate(summary["difference"], "+"),
+                over=f"{_sample(summary['after'])} of the {settings.eval_split} split",
+            )
+        command = ["text-env", "eval", "--run", str(run), "--against", "start"]
+        command += [] if settings.task else ["--task", "YOUR_TASK.py"]
+        self.say(f"\nThe model is in {run / 'final'}. To compare it with the one it began as:")
+        self.say(f"  {(subprocess.list2cmdline if os.name == 'nt' else shlex.join)(command)}", "bold")
+
+    def score(self, label: str, summary: Mapping[str, Any]) -> None:
+        self.say(f"{label}: {estimate(summary)}")
+
+    def evaluation(self, result: Mapping[str, Any]) -> None:
+        fields = {"score": estimate(result), "over": _sample(result)}
+        for key in ("components", "metrics"):
+            if result[key].keys() - {"reward"}:
+                fields[key] = ", ".join(f"{name} {value:.3f}" for name, value in result[key].items())
+        fields["ends"] = _counts(result["ends"])
+        fields["tools"] = _tool_use(result["tool_calls"], result["tool_errors"])
+        if "against" in result:
+            fields["against"] = f"{estimate(result['against'])}: {result['against']['name']}"
+            fields["difference"] = estimate(result["difference"], "+")
+        self._fields(**fields)
+
+    def _fields(self, **fields: str) -> None:
+        width = max(map(len, fields))
+        for name, text in fields.items():
+            self.console.print(Text.assemble((f"{name:>{width}}  ", "bold"), printable(text)), soft_wrap=True)
+
+    def _progress(self, *extra: TextColumn) -> Progress:
+        columns = TextColumn("{task.description}", style="bold"), BarColumn(30), MofNCompleteColumn()
+        return Progress(
+            *columns, TimeElapsedColumn(), *extra, console=self.console, transient=True, refresh_per_second=1
+        )
+
+
+def step_facts(metrics: Metrics) -> dict[str, str]:
+    kl = f"{metrics.get('kl/step', 0):.4f} a token in this step"
+    if "kl/reference" in metrics:
+        kl = f"{metrics['kl/reference']:.2f} from the reference"
+    unscored = f" ({metrics['unscored']} unscored)" if metrics["unscored"] else ""
+    return {
+        "reward": f"{metrics['reward/mean']:.3f}{unscored}",
+        "KL": kl,
+        "ends": _counts(_under("ends/", metrics)),
+        "tools": _tool_use(metrics["tool/calls"], _under("tool/errors/", metrics)),
+    }
+
+
+def trend(rewards: Sequence[float]) -> str:
+    """The whole run as a line of bars, each the mean of an equal span of steps."""
+    count = min(len(rewards), _TREND_WIDTH)
+    means = [
+        fmean(rewards[i * len(rewards) // count : (i + 1) * len(rewards) // count]) for i in range(count)
+    ]
+    low, high = min(means), max(means)
+    bars = "".join(_BARS[round((mean - low) / (high - low or 1) * (len(_BARS) - 1))] for mean in means)
+    return f"{bars}  ({low:.3g} to {high:.3g})"
+
+
+def estimate(summary: Mapping[str, Any], sign: str = "") -> str:
+    mean = f"{summary['mean']:{sign}.3f}"
+    if summary["ci95"] is None:
+        return f"{mean} (one problem, so no interval)"
+    low, high = summary["ci95"]
+    return f"{mean} (95% interval {low:{sign}.3f} to {high:{sign}.3f})"
+
+
+def duration(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    return f"{minutes // 60}h {minutes % 60:02d}m" if minutes >= 60 else f"{minutes}m {seconds:02d}s"
+
+
+def _sample(summary: Mapping[str, Any]) -> str:
+    unscored = f" ({summary['unscored']} unscored)" if summary["unscored"] else ""
+    return f"{summary['episodes']} episodes{unscored} on {summary['problems']} problems"
+
+
+def _under(prefix: str, metrics: Metrics) -> dict[str, float]:
+    return {key.removeprefix(prefix): value for key, value in metrics.items() if key.startswith(prefix)}
+
+
+def _counts(counts: Metrics) -> str:
+    return ", ".join(f"{count} {name}" for name, count in sorted(counts.items(), key=lambda item: -item[1]))
+
+
+def _tool_use(calls: float, errors: Metrics) -> str:
+    return f"{calls} calls, {sum(errors.values())} errors" + (f" ({_counts(errors)})" if errors else "")
+
+
+def _grid(fields: Mapping[str, str]) -> Table:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(justify="right", style="bold", min_width=8)
+    for name, text in fields.items():
+        grid.add_row(name, Text(text))
+    return grid

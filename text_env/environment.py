@@ -1,0 +1,314 @@
+"""The one rollout loop."""
+
+import random
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from .codec import Codec
+from .dialects.request_call import RequestCall
+from .episode import Call, CallError, End, Episode, Problem
+from .errors import TextEnvError
+from .history import TextHistory
+from .sampling.sampler import Sampler
+from .seeds import keyed_seed
+from .tasks.play import Play
+from .tasks.simulation import Outcome, finite
+from .tasks.task import Task
+from .tasks.tool import BadArguments, Function, Tool, by_name, wrap
+
+if TYPE_CHECKING:
+    from torch import Tensor
+    from transformers import PreTrainedTokenizerBase
+
+
+class TextEnvironment:
+    """Lets a model and its tools take turns, and records who wrote each token.
+
+    `run` answers queries with the tools given here; `play` plays a `Task`. Both go turn by turn through
+    `generate`, `tasks_end_check` and `step`, which a subclass may override. Every argument, and each of
+    the four markers, is an attribute that may be changed between runs.
+
+    Args:
+        model: A causal language model.
+        tokenizer: Its tokenizer.
+        tools: For `run`: a dict of callables, or a list, keyed by function or class name.
+        reward_fn: For `run`: gets the model's last text in each episode, and returns a reward for each.
+        prompt: For `run`: stands before every query.
+        max_turns: The most turns that the model gets. The last one's call still runs.
+        max_tool_response: The most characters of a result that the model is shown.
+        max_length: The most tokens in a context. The model's window always applies too.
+        generation_kwargs: Sampling options, under the names that `model.generate` has for them.
+        sampler: Writes the turns, in place of `model`.
+    """
+
+    def __init__(
+        self,
+        model: Any = None,
+        tokenizer: "PreTrainedTokenizerBase | None" = None,
+        tools: Mapping[str, Function] | Iterable[Function] | None = None,
+        reward_fn: Callable[..., Iterable[Any]] | None = None,
+        prompt: str | None = None,
+        max_turns: int = 4,
+        max_tool_response: int = 100,
+        max_length: int | None = None,
+        generation_kwargs: Mapping[str, Any] | None = None,
+        *,
+        sampler: Sampler | None = None,
+    ) -> None:
+        self.model = model
+        self.tokenizer = tokenizer
+        self.tools = by_name(tools or ())
+        self.reward_fn = reward_fn
+        self.prompt = prompt
+        self.max_turns = max_turns
+        self.max_tool_response = max_tool_response
+        self.max_length = max_length
+        self.generation_kwargs = dict(generation_kwargs or {})
+        self.request_token, self.call_token, self.response_token, self.submit_token = RequestCall().markers
+        self._given_sampler = sampler
+        self._plays: dict[int, Play] = {}  # by the id of each one's current history
+        self._memo: dict[str, tuple[Any, Any]] = {}
+
+    def run(
+        self, queries: Iterable[str], **reward_kwargs: Any
+    ) -> "tuple[list[Tensor], list[Tensor], list[Tensor], list[Any], list[TextHistory]]":
+        """Play one episode a query. Returns query tokens, response tokens, masks, rewards and histories."""
+        plays = []
+        for query in queries:
+            history = TextHistory.from_segments([self._codec.segment("prompt", (self.prompt or "") + query)])
+            history.device = getattr(self.model, "device", "cpu")
+            check_fit(history, self._sampler.window, "the model's window")
+            plays.append(self._play_of(history))
+        self._loop(plays)
+        histories = [play.history for play in plays]
+        if histories:
+            self.compute_reward(histories, **reward_kwargs)
+        parts = [history.split_query_response_tokens() for history in histories]
+        tokens, responses, masks = ([part[column] for part in parts] for column in range(3))
+        return tokens, responses, masks, [history.reward for history in histories], histories
+
+    def play(
+        self, task: Task, problems: Sequence[Problem], seeds: Sequence[int], tool_timeout: float | None = None
+    ) -> list[Episode]:
+        """Play and score one episode a problem, each with its seed for the sampling noise."""
+        with ExitStack() as stack:
+            pairs = zip(problems, seeds, strict=True)
+            plays = [self._open(stack, task, problem, seed, tool_timeout) for problem, seed in pairs]
+            self._loop(plays)
+            for play in plays:
+                play.finish()
+        return [play.episode for play in plays]
+
+    def first_context(self, task: Task, problem: Problem) -> TextHistory:
+        """What the model would see at the start of a problem."""
+        with ExitStack() as stack:
+            return self._open(stack, task, problem, seed=0, timeout=None).history
+
+    def _loop(self, plays: Sequence[Play]) -> None:
+        try:
+            with self._sampler.rollout():
+                for _ in range(self.max_turns):
+                    if all(play.history.completed for play in plays):
+                        break
+                    waiting = [play for play in plays if not play.history.completed]
+                    self._advance(plays, self.generate)
+                    for play in waiting:
+                        if play.history.segments[-1].source in ("model", "forced"):
+                            play.turn()
+                    self._advance(plays, self.tasks_end_check)
+                    self._advance(plays, lambda histories: [self.step(history) for history in histories])
+                    self._advance(plays, lambda histories: self.tasks_end_check(histories, model_turn=False))
+        finally:
+            self._plays = {}
+        for play in plays:
+            if not play.history.completed:
+                play.end("max_turns")
+            play.episode.end = play.episode.end or "stopped"
+
+    def _advance(
+        self, plays: Sequence[Play], stage: Callable[[list[TextHistory]], list[TextHistory]]
+    ) -> None:
+        """Run one overridable stage, which may hand back other histories than it was given."""
+        self._plays = {id(play.history): play for play in plays}
+        for play, history in zip(plays, stage([play.history for play in plays]), strict=True):
+            play.episode.histories[-1] = history
+
+    def generate(self, histories: list[TextHistory]) -> list[TextHistory]:
+        """Append the model's next turn to each history that is not completed."""
+        plays = [self._play_of(history) for history in histories if not history.completed]
+        for play in plays:
+            if self._is_full(play.history):
+                play.end("max_length")
+        plays = [play for play in plays if not play.history.completed]
+        segments = self._sampler.sample(plays, self._dialect, self._codec, self._limit)
+        for play, segment in zip(plays, segments, strict=True):
+            play.history.segments.append(segment)
+        return histories
+
+    def tasks_end_check(self, histories: list[TextHistory], model_turn: bool = True) -> list[TextHistory]:
+        """Complete each history for which `task_end_check` says so."""
+        for history in histories:
+            if not history.completed:
+                self._end_if_over(history, model_turn)
+        return histories
+
+    def task_end_check(self, history: TextHistory, model_turn: bool = True) -> tuple[bool, bool]:
+        """Whether a history is truncated, and whether it has ended, after the model's turn or a tool's."""
+        reason = None if history.completed else self._end_reason(history, model_turn)
+        return reason == "max_length", reason is not None
+
+    def step(self, history: TextHistory) -> TextHistory:
+        """Run the call in the last segment and append its result. Returns the history to go on with."""
+        if not history.completed:
+            self._end_if_over(history, model_turn=True)
+        if history.completed:
+            return history
+        play = self._play_of(history)
+        turn = play.turn()
+        name, query = self.parse_tool_call(turn.text)
+        outcome, error = self._call(play, name, query)
+        result = _shorten(str(outcome.text), self.max_tool_response)
+        turn.calls.append(Call(name or "", query or "", result, error))
+        history.segments.append(self._codec.segment("tool", data=result, after=self.response_token))
+        if outcome.new_context is not None and not history.completed:
+            history.complete()
+            play.opening = outcome.new_context
+            self._open_context(play)
+        return play.history
+
+    def parse_tool_call(self, text: str) -> tuple[str, str] | tuple[None, None]:
+        """The name of the tool that `text` calls, and the query."""
+        return self._dialect.parse(text) or (None, None)
+
+    def compute_reward(self, histories: list[TextHistory], **reward_kwargs: Any) -> list[TextHistory]:
+        """Call `reward_fn` once, on the model's last text in each history, and set each `reward`."""
+        if self.reward_fn is None:
+            raise TextEnvError("This TextEnvironment has no `reward_fn` to score its episodes with.")
+        given = self.reward_fn([_final_text(history) for history in histories], **reward_kwargs)
+        rewards = list(given) if isinstance(given, Iterable) else [given]
+        if len(rewards) != len(histories):
+            raise TextEnvError(f"`reward_fn` gave {len(rewards)} rewards for {len(histories)} episodes.")
+        for index, (history, reward) in enumerate(zip(histories, rewards, strict=True)):
+            finite(reward, f"Reward {index} from `reward_fn`")
+            history.reward = reward
+        return histories
+
+    def _open(self, stack: ExitStack, task: Task, problem: Problem, seed: int, timeout: float | None) -> Play:
+        play = Play(Episode([], problem), seed, timeout=timeout)
+        stack.callback(play.close)
+        play.start(task, problem)
+        given = task.prompt is not None
+        play.instructions = (
+            task.prompt or "" if given else self._dialect.instructions(play.tools, task.answer_form)
+        )
+        self._open_context(play)
+        return play
+
+    def _open_context(self, play: Play) -> None:
+        line_end = "" if play.opening.endswith("\n") else "\n"
+        prompt = self._codec.segment("prompt", play.instructions, data=play.opening, after=line_end)
+        play.episode.histories.append(TextHistory.from_segments([prompt]))
+        self._plays[id(play.history)] = play
+
+    def _call(self, play: Play, name: str | None, query: str | None) -> tuple[Outcome, CallError | None]:
+        if name is None or query is None:
+            return Outcome(f"Unknown tool call: {play.history.last_text_segment}"), "malformed"
+        if (tool := play.tools.get(name) if play.simulation else self._own_tool(name)) is None:
+            return Outcome(f"Unknown tool {name}."), "unknown_tool"
+        try:
+            function = tool.bind(self._dialect.arguments(tool, query))
+        except BadArguments as error:
+            return Outcome(f"Tool error: {error}"), "bad_arguments"
+        return play.call(name, function)
+
+    def _end_if_over(self, history: TextHistory, model_turn: bool) -> None:
+        truncated, ended = self.task_end_check(history, model_turn=model_turn)
+        if ended:
+            episode = self._play_of(history).episode
+            episode.end = self._end_reason(history, model_turn)
+            if episode.end == "answer":
+                episode.answer = self._dialect.answer(history.last_text_segment)
+            history.complete(truncated=truncated)
+
+    def _end_reason(self, history: TextHistory, model_turn: bool) -> End | None:
+        """Only the model's own last segment is read, so no prompt or result can end an episode."""
+        if not model_turn:
+            return "max_length" if self._is_full(history) else None
+        turn = history.segments[-1]
+        if self._dialect.answer(turn.text) is not None:
+            return "answer"
+        if turn.source == "model" and not self._sampler.eos_ids.isdisjoint(turn.token_ids):
+            return "eos"
+        if self._dialect.attempts_call(turn.text):
+            return None
+        if self._is_full(history):
+            return "max_length"
+        return "max_new_tokens" if len(turn.token_ids) == self._sampler.max_new_tokens else "no_call"
+
+    def _is_full(self, history: TextHistory) -> bool:
+        return self._limit is not None and history.token_count >= self._limit
+
+    def _play_of(self, history: TextHistory) -> Play:
+        """The running play that a history belongs to, or a new one for a history from outside."""
+        return self._plays.get(id(history)) or Play(Episode([history]), keyed_seed(random.getrandbits(64)))
+
+    def _own_tool(self, name: str) -> Tool | None:
+        if name not in self.tools:
+            return None
+        function = self.tools[name]
+        tool: Tool = self._kept(f"tool {name}", id(function), lambda: wrap(function, name))
+        return tool
+
+    @property
+    def _limit(self) -> int | None:
+        return min((n for n in (self.max_length, self._sampler.window) if n is not None), default=None)
+
+    @property
+    def _dialect(self) -> RequestCall:
+        return RequestCall(self.request_token, self.call_token, self.response_token, self.submit_token)
+
+    @property
+    def _codec(self) -> Codec:
+        markers = self._dialect.markers
+        key = id(self.tokenizer), len(self.tokenizer or ()), markers
+        codec: Codec = self._kept("codec", key, lambda: Codec(self.tokenizer, markers))
+        return codec
+
+    @property
+    def _sampler(self) -> Sampler:
+        if self._given_sampler is not None or self.model is None:
+            return self._given_sampler or Sampler()
+        from .sampling.options import sampler_for
+
+        key = id(self.model), id(self.tokenizer), dict(self.generation_kwargs)
+        sampler: Sampler = self._kept(
+            "sampler", key, lambda: sampler_for(self.model, self.tokenizer, self.generation_kwargs)
+        )
+        return sampler
+
+    def _kept(self, name: str, key: Any, make: Callable[[], Any]) -> Any:
+        """Something costly that is derived from attributes, made again when they have changed."""
+        if name not in self._memo or self._memo[name][0] != key:
+            self._memo[name] = key, make()
+        return self._memo[name][1]
+
+
+def check_fit(history: TextHistory, limit: int | None, name: str) -> None:
+    if history.token_count == 0:
+        raise TextEnvError("A prompt is empty, so the model has nothing to continue.")
+    if limit is not None and history.token_count >= limit:
+        raise TextEnvError(
+            f"A prompt of {history.token_count} tokens leaves no room in {name} of {limit}. "
+            f"It ends: {history.text[-60:]!r}"
+        )
+
+
+def _shorten(text: str, limit: int) -> str:
+    return text if len(text) <= limit else (text[: max(limit - 3, 0)] + "...")[:limit]
+
+
+def _final_text(history: TextHistory) -> str:
+    """The model's last text. A history that was cut off before it wrote any has none."""
+    written = [segment.text for segment in history.segments if segment.source == "model"]
+    return written[-1] if written else "" if history.truncated else history.last_text_segment

@@ -1,0 +1,99 @@
+"""Scoring a model, a run or a scripted policy on held-out problems."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from .actor import Actor, check_prompts
+from .display import Display
+from .errors import TextEnvError, unknown
+from .runs.folder import Run
+from .scoring import Tally
+from .settings import PlaySettings, resolve
+from .tasks.task import Task
+
+_DEFAULT_EPISODES = PlaySettings.model_fields["eval_episodes"].default
+# A run may be evaluated on another machine than the one that trained it.
+_OF_THE_MACHINE = ("device", "dtype", "num_threads")
+
+
+def evaluate(
+    flags: Mapping[str, Any], run: str | None, policy: str | None, against: str | None, display: Display
+) -> dict[str, Any]:
+    """The summary of one player and, with `against`, its paired difference from another."""
+    if (policy is not None) + ("model_name_or_path" in flags) > 1:
+        raise TextEnvError("Give --policy or --model_name_or_path, not both; --against compares two players.")
+    if run is None and policy is None and "model_name_or_path" not in flags:
+        raise TextEnvError("Say what to evaluate: --run DIR, --model_name_or_path MODEL or --policy NAME.")
+    stored = {} if run is None else _stored_settings(Run.open(run), flags)
+    task, settings = resolve(PlaySettings, stored, flags)
+    if not settings.eval_episodes:
+        if "eval_episodes" in flags:
+            raise TextEnvError("--episodes must be at least 1.")
+        settings = settings.model_copy(update={"eval_episodes": _DEFAULT_EPISODES})
+
+    first: Actor | str = settings.model_name_or_path
+    if policy is not None:
+        first = Actor.of_script(task, settings, policy)
+    elif run is not None and "model_name_or_path" not in flags:
+        first = _final(run)
+    # Found before anything is played, so that a wrong name costs no time.
+    second = None if against is None else _opponent(against, task, settings, stored)
+
+    tally = _play(first, task, settings, display)
+    result = tally.summary()
+    if second is not None:
+        other = _play(second, task, settings, display)
+        result |= {"against": {"name": against} | other.summary(), "difference": tally.difference(other)}
+    return result
+
+
+def _stored_settings(run: Run, flags: Mapping[str, Any]) -> dict[str, Any]:
+    config = {key: value for key, value in run.config.items() if key not in _OF_THE_MACHINE}
+    if config.get("task") is None and "task" not in flags:
+        raise TextEnvError(
+            f"{run.path} was trained on a Task object. Pass --task with a file that defines it."
+        )
+    return config
+
+
+def _final(run: str) -> str:
+    final = Run.open(run).final
+    if not final.is_dir():
+        raise TextEnvError(f"{run} has no final/ model. Pass a checkpoint as --model_name_or_path instead.")
+    return str(final)
+
+
+def _opponent(name: str, task: Task, settings: PlaySettings, stored: Mapping[str, Any]) -> Actor | str:
+    if name == "start":
+        if not stored:
+            raise TextEnvError("--against start is the model that a run began with, so it needs --run.")
+        return str(stored["model_name_or_path"])
+    if name in task.policies:
+        return Actor.of_script(task, settings, name)
+    if Path(name).is_dir():
+        return _final(name)
+    error = unknown("opponent", name, ["start", *task.policies])
+    raise TextEnvError(f"{error} --against also takes a run folder.")
+
+
+def _play(player: Actor | str, task: Task, settings: PlaySettings, display: Display) -> Tally:
+    actor = _load(player, task, settings, display) if isinstance(player, str) else player
+    return Tally.of(display.track(actor.evaluate(), settings.eval_episodes, "Evaluating"))
+
+
+def _load(name: str, task: Task, settings: PlaySettings, display: Display) -> Actor:
+    display.say(f"Loading {name} ...", "dim")
+    from .models import machine
+    from .models.loading import ModelSource
+    from .models.path import obstacle
+    from .models.policy import Policy
+
+    accelerator = machine.set_up(settings.device, settings.num_threads)
+    source = ModelSource.open(name)
+    check_prompts(task, settings, source)
+    model = source.load(settings.dtype, accelerator.device)
+    why_padded = obstacle(model) if settings.fast_path else "fast_path is off"
+    if why_padded:
+        display.say(f"Taking the padded path: {why_padded}.")
+    return Actor.of_model(task, settings, Policy(model, fast=why_padded is None), source.tokenizer)

@@ -1,0 +1,1 @@
+"""Running a transformers model, on the fast path or the padded one."""

@@ -1,0 +1,82 @@
+"""Models and tokenizers from the hub or a folder, which may hold a LoRA adapter."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftConfig, PeftModel
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.utils import find_adapter_config_file
+
+from ..errors import TextEnvError
+from .passes import Model
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """What can be known of a model without its weights, so that mistakes show before the long download."""
+
+    name: str
+    base: str
+    """Where the weights are. It differs from `name` for an adapter."""
+    config: Any
+    tokenizer: Any
+
+    @classmethod
+    def open(cls, name: str) -> "ModelSource":
+        with _loading(name):
+            is_adapter = find_adapter_config_file(name) is not None
+            base = str(PeftConfig.from_pretrained(name).base_model_name_or_path) if is_adapter else name
+            config = AutoConfig.from_pretrained(base, trust_remote_code=False)
+            has_tokenizer = not is_adapter or Path(name, "tokenizer_config.json").exists()
+            tokenizer = AutoTokenizer.from_pretrained(
+                name if has_tokenizer else base, trust_remote_code=False
+            )
+        # BERT and its kin have a causal class too, but attend both ways unless they were made as decoders.
+        is_encoder = not getattr(config, "is_decoder", True) and hasattr(config, "type_vocab_size")
+        if config.is_encoder_decoder or is_encoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+            raise TextEnvError(f"'{name}' is a {config.model_type} model, not a causal language model.")
+        if not tokenizer.encode("a", add_special_tokens=False):
+            raise TextEnvError(f"'{name}' has no tokenizer files. Save the tokenizer beside the model.")
+        return cls(name, base, config, tokenizer)
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.base != self.name
+
+    def load(self, dtype: str, device: torch.device, keep_adapter: bool = False) -> Model:
+        """An adapter is merged into its base, unless it is kept to be trained further."""
+        with _loading(self.name):
+            model: Model = AutoModelForCausalLM.from_pretrained(
+                self.base, dtype=getattr(torch, dtype), trust_remote_code=False
+            )
+            if self.is_adapter:
+                model = PeftModel.from_pretrained(model, self.name, is_trainable=keep_adapter)
+                if not keep_adapter:
+                    model = model.merge_and_unload().requires_grad_()
+        rows = model.get_input_embeddings().weight.shape[0]
+        if len(self.tokenizer) > rows:
+            raise TextEnvError(
+                f"The tokenizer of '{self.name}' has {len(self.tokenizer)} tokens, but the model has "
+                f"embeddings for {rows}. Call resize_token_embeddings, and save the model again."
+            )
+        return model.to(device).eval()
+
+
+def eos_ids(model: Model, tokenizer: Any) -> frozenset[int]:
+    own = model.generation_config.eos_token_id
+    candidates = [tokenizer.eos_token_id, *(own if isinstance(own, list) else [own])]
+    return frozenset(token for token in candidates if token is not None)
+
+
+@contextmanager
+def _loading(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub, transformers and safetensors share no narrower class
+        cause = str(error).strip().partition("\n")[0]
+        hint = "" if Path(name).is_dir() else " It is not a folder, and the hub did not supply it."
+        raise TextEnvError(f"Cannot load the model '{name}'.{hint} ({cause})") from error

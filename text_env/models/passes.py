@@ -1,0 +1,88 @@
+"""A model's forward pass, cut at its LM head so that logits are made only where they are needed.
+
+The cut is a hook on the head's input. It needs no knowledge of the layers on either side of it.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .prefix_tree import PrefixTree
+
+Model = Any
+"""A transformers model with an LM head, or a peft model around one."""
+
+
+def hidden_states(model: Model, **inputs: Any) -> Tensor:
+    """What the LM head would be given, `[batch, tokens, width]`."""
+    return _forward(model, lambda hidden: hidden[:, :0], inputs)[1]
+
+
+def last_logits(model: Model, **inputs: Any) -> tuple[Tensor, Tensor]:
+    """The model's own logits, and its hidden states, at the last token of each row."""
+    logits, hidden = _forward(model, lambda hidden: hidden[:, -1:], inputs)
+    return logits[:, -1], hidden[:, -1]
+
+
+def head_logits(model: Model, hidden_TD: Tensor) -> Tensor:
+    """The LM head alone. Wrong for a model that goes on to cap or scale its logits."""
+    logits: Tensor = model.get_output_embeddings()(hidden_TD)
+    return logits
+
+
+def own_logits(model: Model, hidden_TD: Tensor) -> Tensor:
+    """The LM head and whatever the model does after it, at the price of a pass over one token."""
+    token = torch.zeros((1, 1), dtype=torch.long, device=model.device)
+    inputs = {"input_ids": token, "attention_mask": torch.ones_like(token), "use_cache": False}
+    return _forward(model, lambda _: hidden_TD[None], inputs)[0][0]
+
+
+def tree_states(model: Model, tree: PrefixTree, start: int, stop: int, cache: Any = None) -> Tensor:
+    """Hidden states of a tree's nodes `start` to `stop`, where `cache` holds the earlier ones."""
+    if start == 0 and tree.positions[stop - 1] == stop - 1:
+        # One unbranched sequence, which may be long: spare it a mask of its length squared.
+        mask = torch.ones((1, stop), dtype=torch.long, device=model.device)
+    else:
+        unseen = torch.from_numpy(~tree.visibility(start, stop)).to(model.device)[None, None]
+        mask = torch.zeros_like(unseen, dtype=model.dtype).masked_fill_(unseen, torch.finfo(model.dtype).min)
+    return hidden_states(
+        model,
+        input_ids=torch.tensor([tree.tokens[start:stop]], device=model.device),
+        position_ids=torch.tensor([tree.positions[start:stop]], device=model.device),
+        attention_mask=mask,
+        cache=cache,
+        use_cache=cache is not None,
+    )[0]
+
+
+def padded(sequences: list[list[int]], side: str, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Token ids and attention mask. The mask hides the padding, so any id will do for it."""
+    ids, masks = (
+        torch.nn.utils.rnn.pad_sequence(rows, batch_first=True, padding_side=side).to(device)
+        for rows in (
+            [torch.tensor(sequence) for sequence in sequences],
+            [torch.ones(len(sequence), dtype=torch.long) for sequence in sequences],
+        )
+    )
+    return ids, masks
+
+
+def log_probabilities(logits: Tensor, temperature: float) -> Tensor:
+    """The one definition that the sampler and the update share, in at least float32."""
+    logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
+    return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+
+
+def _forward(model: Model, swap: Callable[[Tensor], Tensor], inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """Run the model with `swap(hidden)` as its head's input. Returns the logits and `hidden`."""
+    seen: list[Tensor] = []
+
+    def hook(_head: Any, arguments: tuple[Tensor]) -> tuple[Tensor]:
+        seen.append(arguments[0])
+        return (swap(arguments[0]),)
+
+    with model.get_output_embeddings().register_forward_pre_hook(hook):
+        logits = model(**inputs).logits
+    return logits, seen[0]

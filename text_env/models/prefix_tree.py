@@ -1,0 +1,69 @@
+"""Token sequences merged where they begin alike, so that each distinct token is computed once."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+ROOT = -1
+
+
+class PrefixTree:
+    """A node is a token after a given prefix. Nodes are numbered as they come, so parents come first."""
+
+    def __init__(self) -> None:
+        self.tokens: list[int] = []
+        self.parents: list[int] = []
+        self.positions: list[int] = []
+        self._children: dict[tuple[int, int], int] = {}
+        self._recent_rows: dict[int, NDArray[np.bool_]] = {}
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def child(self, parent: int, token: int) -> int:
+        """The node for `token` after `parent`, added if it is new."""
+        node = self._children.setdefault((parent, token), len(self.tokens))
+        if node == len(self.tokens):
+            self.tokens.append(token)
+            self.parents.append(parent)
+            self.positions.append(0 if parent == ROOT else self.positions[parent] + 1)
+        return node
+
+    def insert(self, sequence: Sequence[int]) -> list[int]:
+        """The node of each token."""
+        node = ROOT
+        return [node := self.child(node, token) for token in sequence]
+
+    def find(self, sequence: Sequence[int]) -> list[int]:
+        """The nodes of the longest prefix that the tree holds."""
+        path: list[int] = []
+        for token in sequence:
+            if (node := self._children.get((path[-1] if path else ROOT, token))) is None:
+                break
+            path.append(node)
+        return path
+
+    def subtree(self, nodes: Sequence[int]) -> "PrefixTree":
+        """A tree of `nodes`, numbered in that order. A node's parent must come before it."""
+        tree, renumbered = PrefixTree(), {ROOT: ROOT}
+        for node in nodes:
+            renumbered[node] = tree.child(renumbered[self.parents[node]], self.tokens[node])
+        return tree
+
+    def visibility(self, start: int, stop: int) -> NDArray[np.bool_]:
+        """For nodes `start` to `stop`, which of the first `stop` each attends to: itself and its ancestors."""
+        rows = np.zeros((stop - start, stop), dtype=np.bool_)
+        # A row is its parent's plus one. The last call's rows are kept, as decoding extends just those.
+        known = self._recent_rows
+        for node, row in enumerate(rows, start):
+            row[node] = True
+            above = self.parents[node]
+            while above != ROOT and above not in known:
+                row[above] = True
+                above = self.parents[above]
+            if above != ROOT:
+                row[: above + 1] = known[above][: above + 1]
+            known[node] = row
+        self._recent_rows = dict(enumerate(rows, start))
+        return rows

@@ -1,0 +1,46 @@
+"""Episodes as JSON, complete enough to be viewed with no model or tokenizer."""
+
+from typing import Any
+
+from ..episode import Call, Episode, Problem, Reward, Turn
+from ..history import Segment, TextHistory
+
+
+def to_record(episode: Episode) -> dict[str, Any]:
+    return {
+        "problem": episode.problem and vars(episode.problem),
+        "score": episode.score,
+        "end": episode.end,
+        "answer": episode.answer,
+        "unscored": episode.unscored,
+        "rewards": [vars(reward) for reward in episode.rewards],
+        "metrics": episode.metrics,
+        "turns": [vars(turn) | {"calls": [vars(call) for call in turn.calls]} for turn in episode.turns],
+        "contexts": [
+            {"truncated": history.truncated, "segments": [_known(segment) for segment in history.segments]}
+            for history in episode.histories
+        ],
+    }
+
+
+def from_record(record: dict[str, Any]) -> Episode:
+    histories = []
+    for context in record["contexts"]:
+        history = TextHistory.from_segments(Segment(**segment) for segment in context["segments"])
+        history.complete(context["truncated"])
+        history.reward = record["score"]
+        histories.append(history)
+    return Episode(
+        histories,
+        record["problem"] and Problem(**record["problem"]),
+        [Turn(**turn | {"calls": [Call(**call) for call in turn["calls"]]}) for turn in record["turns"]],
+        [Reward(**reward) for reward in record["rewards"]],
+        record["metrics"],
+        record["end"],
+        record["answer"],
+        record["unscored"],
+    )
+
+
+def _known(segment: Segment) -> dict[str, Any]:
+    return {name: value for name, value in vars(segment).items() if value is not None}

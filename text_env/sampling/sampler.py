@@ -1,0 +1,28 @@
+"""What the rollout loop asks of whoever writes the turns."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from ..codec import Codec
+from ..dialects.request_call import RequestCall
+from ..history import Segment
+from ..tasks.play import Play
+
+
+class Sampler:
+    window: int | None = None
+    """The most tokens that a context can hold."""
+    max_new_tokens: int | None = None
+    """The most tokens in a turn."""
+    eos_ids: frozenset[int] = frozenset()
+
+    def sample(
+        self, plays: Sequence[Play], dialect: RequestCall, codec: Codec, max_length: int | None
+    ) -> list[Segment]:
+        """The next turn of each play, which takes no context past `max_length` tokens."""
+        raise NotImplementedError
+
+    @contextmanager
+    def rollout(self) -> Iterator[None]:
+        """The span within which the weights stand still. Nothing cached outlives it."""
+        yield

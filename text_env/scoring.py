@@ -1,0 +1,121 @@
+"""What many episodes come to: counts, means and 95% intervals."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean, stdev
+from typing import Any, Self
+
+from .episode import Episode, Problem
+from .errors import TextEnvError
+
+Interval = tuple[float, float]
+
+
+@dataclass
+class Tally:
+    """The figures of episodes, without their transcripts."""
+
+    results: list[tuple[Problem | None, float | None]] = field(default_factory=list)
+    ends: Counter[str] = field(default_factory=Counter)
+    errors: Counter[str] = field(default_factory=Counter)
+    calls: int = 0
+    _components: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    _metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
+
+    @classmethod
+    def of(cls, episodes: Iterable[Episode]) -> Self:
+        tally = cls()
+        for episode in episodes:
+            tally.add(episode)
+        return tally
+
+    def add(self, episode: Episode) -> None:
+        self.results.append((episode.problem, episode.score))
+        self.ends[str(episode.end)] += 1
+        self.errors.update(call.error for call in episode.calls if call.error)
+        self.calls += len(episode.calls)
+        for name, value in episode.metrics.items():
+            self._metrics[name].append(value)
+        if episode.score is not None:
+            for name, value in episode.components.items():
+                self._components[name] += value
+
+    @property
+    def scores(self) -> list[float]:
+        return [score for _, score in self.results if score is not None]
+
+    @property
+    def unscored(self) -> int:
+        return len(self.results) - len(self.scores)
+
+    @property
+    def components(self) -> dict[str, float]:
+        """Means over the scored episodes, so that they add up to the mean score."""
+        count = len(self.scores)
+        return {name: total / count for name, total in self._components.items()}
+
+    @property
+    def metrics(self) -> dict[str, float]:
+        return {name: fmean(values) for name, values in self._metrics.items()}
+
+    def summary(self) -> dict[str, Any]:
+        """The object that `eval --json` prints."""
+        if not self.scores:
+            raise TextEnvError(f"All {len(self.results)} episodes were unscored, so there is no mean.")
+        by_problem = _by_problem(self.results)
+        passes = set(self.scores) <= {0, 1}
+        return {
+            "episodes": len(self.results),
+            "problems": len(by_problem),
+            "unscored": self.unscored,
+            "mean": fmean(by_problem),
+            "ci95": wilson_interval(by_problem) if passes else t_interval(by_problem),
+            "components": self.components,
+            "metrics": self.metrics,
+            "ends": dict(self.ends.most_common()),
+            "tool_calls": self.calls,
+            "tool_errors": dict(self.errors.most_common()),
+        }
+
+    def difference(self, other: "Tally") -> dict[str, Any]:
+        """This less `other`, pair by pair, where both played the same problems in the same order."""
+        differences = [
+            (problem, ours - theirs)
+            for (problem, ours), (_, theirs) in zip(self.results, other.results, strict=True)
+            if ours is not None and theirs is not None
+        ]
+        if not differences:
+            raise TextEnvError("No problem was scored on both sides, so there is nothing to compare.")
+        by_problem = _by_problem(differences)
+        return {"pairs": len(differences), "mean": fmean(by_problem), "ci95": t_interval(by_problem)}
+
+
+def wilson_interval(rates: Sequence[float]) -> Interval:
+    """For pass or fail. Unlike Student's, it keeps a width where every episode passes."""
+    from scipy.stats import norm
+
+    z, n, mean = float(norm.ppf(0.975)), len(rates), fmean(rates)
+    centre = (mean + z**2 / (2 * n)) / (1 + z**2 / n)
+    half = z * math.sqrt(mean * (1 - mean) / n + z**2 / (4 * n**2)) / (1 + z**2 / n)
+    return max(min(centre - half, mean), 0.0), min(max(centre + half, mean), 1.0)
+
+
+def t_interval(numbers: Sequence[float]) -> Interval | None:
+    """Student's interval for the mean; None for a single number."""
+    from scipy.stats import t
+
+    if len(numbers) < 2:
+        return None
+    half = float(t.ppf(0.975, len(numbers) - 1)) * stdev(numbers) / math.sqrt(len(numbers))
+    return fmean(numbers) - half, fmean(numbers) + half
+
+
+def _by_problem(results: Iterable[tuple[Problem | None, float | None]]) -> list[float]:
+    """One mean a problem: playing a small split many times over must not narrow an interval."""
+    scores: dict[Problem | None, list[float]] = defaultdict(list)
+    for problem, score in results:
+        if score is not None:
+            scores[problem].append(score)
+    return [fmean(own) for own in scores.values()]

@@ -1,0 +1,177 @@
+"""Every setting, once. The flags, the YAML keys and the arguments of `train` are all made from these."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Literal, Self, TypeVar
+
+import yaml
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
+
+from .errors import TextEnvError, unknown
+from .tasks.loading import is_file, load_task
+from .tasks.task import Task
+
+RUN_KEYS = ("format_version", "versions")
+"""What a run's `config.yaml` holds beside its settings."""
+
+
+def _setting(default: Any, description: str, **limits: Any) -> Any:
+    return Field(default, description=description, **limits)
+
+
+class PlaySettings(BaseModel):
+    """What it takes to play episodes; all that `eval` needs."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+    task: str | None = _setting("calculator", "A registered task, or a .py file that defines `task`.")
+    task_args: dict[str, Any] = _setting({}, "The task's options.")
+    dialect: Literal["request_call"] = _setting("request_call", "How calls are written.")
+    model_name_or_path: str = _setting(
+        "HuggingFaceTB/SmolLM2-135M-Instruct", "A model on the hub, or a folder.", min_length=1
+    )
+    seed: int = _setting(0, "Decides training problems, sampling noise and new weights.", ge=0, lt=2**32)
+    eval_episodes: int = _setting(200, "Held-out episodes before and after training; 0 for none.", ge=0)
+    eval_split: Literal["test", "validation"] = _setting("test", "Use validation while you tune settings.")
+
+    max_turns: int = _setting(8, "The most turns in an episode, over all its contexts.", ge=1)
+    max_new_tokens: int = _setting(64, "The most tokens in a turn.", ge=1)
+    max_length: int | None = _setting(
+        None, "The most tokens in a context, if below the model's window.", ge=2
+    )
+    max_tool_response: int = _setting(2000, "The most characters of a result that the model sees.", ge=1)
+    tool_timeout: float | None = _setting(
+        60.0, "Seconds that a call may take. With none, tools run on the main thread.", gt=0, le=1e6
+    )
+    temperature: float = _setting(1.0, "Sampling temperature. 0 is greedy, for eval only.", ge=0)
+    top_k: int = _setting(0, "Sample from this many tokens; 0 for all.", ge=0)
+    top_p: float = _setting(1.0, "Sample from this share of the probability.", gt=0, le=1)
+
+    device: Literal["auto", "cpu", "cuda", "mps"] = _setting("auto", "auto is CUDA, or else the CPU.")
+    dtype: Literal["float32", "bfloat16"] = _setting("float32", "Of the weights. Keep float32 on a CPU.")
+    num_threads: int | None = _setting(None, "CPU threads; by default the usable cores.", ge=1, le=4096)
+    fast_path: bool = _setting(True, "Compute shared tokens once, where the model allows it.")
+    rollout_batch_size: int = _setting(32, "The most episodes in play at once.", ge=1)
+    cache_tokens: int = _setting(16384, "The most tokens in the sampler's cache.", ge=1)
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _from_python_or_yaml(cls, value: Any, info: Any) -> Any:
+        # YAML reads `no` and `off` as false, which would otherwise pass for the number 0.
+        if isinstance(value, bool) and cls.model_fields[info.field_name].annotation is not bool:
+            raise ValueError("Input should not be true or false")
+        return str(value) if isinstance(value, Path) else value
+
+
+class Settings(PlaySettings):
+    """What it takes to train."""
+
+    output_dir: str | None = _setting(None, "The run folder; by default a new one in runs/.", min_length=1)
+    max_steps: int = _setting(50, "Steps of rollout and update.", ge=1)
+    save_steps: int = _setting(0, "Save a checkpoint every so many steps; 0 for none.", ge=0)
+    algorithm: Literal["ppo"] = _setting("ppo", "The RL algorithm.")
+    batch_size: int = _setting(16, "Episodes a step.", ge=1)
+    mini_batch_size: int = _setting(8, "Episodes an optimiser step.", ge=1)
+    ppo_epochs: int = _setting(1, "Passes over each batch.", ge=1)
+    pack_tokens: int = _setting(
+        1024, "The most tokens in a backward pass. Changes memory, not results.", ge=1
+    )
+
+    learning_rate: float | None = _setting(None, "By default 3e-4 with LoRA, and 1.5e-5 without.", gt=0)
+    lr_scheduler_type: Literal["constant", "linear"] = _setting("constant", "linear falls to 0 at max_steps.")
+    max_grad_norm: float | None = _setting(1.0, "Gradients are clipped to this norm.", gt=0)
+    gamma: float = _setting(1.0, "Discount for each model token.", gt=0, le=1)
+    lam: float = _setting(1.0, "GAE's lambda. Below 1, distant rewards rely on the critic.", ge=0, le=1)
+    cliprange: float = _setting(0.2, "PPO's clip on the probability ratio.", gt=0)
+    cliprange_value: float = _setting(0.2, "PPO's clip on the change in value.", gt=0)
+    vf_coef: float = _setting(0.1, "Weight of the value loss.", ge=0)
+    kl_coef: float = _setting(0.0, "Weight of the KL penalty. At 0 no reference is computed.", ge=0)
+    kl_target: float | None = _setting(None, "Adapt kl_coef towards this KL, in nats an episode.", gt=0)
+    kl_horizon: int = _setting(10_000, "Episodes over which kl_coef may change by about a fifth.", ge=1)
+
+    use_peft: bool = _setting(True, "Train a LoRA adapter; false trains every weight.")
+    lora_r: int = _setting(8, "LoRA's rank.", ge=1)
+    lora_alpha: int = _setting(16, "LoRA's scale is lora_alpha / lora_r.", ge=1)
+    lora_target_modules: list[str] | None = _setting(None, "Layers to adapt; by default all linear ones.")
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.temperature == 0:
+            raise ValueError("PPO learns from sampled tokens, so temperature must be above 0")
+        if self.kl_target is not None and self.kl_coef == 0:
+            raise ValueError("kl_target adapts kl_coef, which must then start above 0")
+        return self
+
+    @property
+    def rate(self) -> float:
+        return self.learning_rate or (3e-4 if self.use_peft else 1.5e-5)
+
+
+Kind = TypeVar("Kind", bound=PlaySettings)
+
+
+def resolve(kind: type[Kind], *layers: Mapping[str, Any]) -> tuple[Task, Kind]:
+    """Load the task, lay each layer over its defaults and the layers before, and validate once."""
+    given = _merge(layers)
+    reference = given.get("task", PlaySettings.model_fields["task"].default)
+    if not isinstance(reference, Task | str | Path):
+        raise TextEnvError(f"`task` must be a Task, a task's name or a .py file, but is {reference!r}.")
+    if isinstance(reference, Task):
+        given["task"] = None
+    else:
+        # Absolute, so that the run can be evaluated from any folder.
+        reference = str(reference)
+        given["task"] = str(Path(reference).resolve()) if is_file(reference) else reference
+    task = load_task(reference, given["task_args"])
+    values = {key: value for key, value in _merge([task.defaults, given]).items() if key in kind.model_fields}
+    if Path(str(values.get("model_name_or_path"))).is_dir() and values["model_name_or_path"]:
+        values["model_name_or_path"] = Path(values["model_name_or_path"]).resolve()
+    try:
+        return task, kind.model_validate(values)
+    except ValidationError as error:
+        raise TextEnvError(" ".join(map(_describe, error.errors()))) from None
+
+
+def read_yaml(path: str | Path) -> dict[str, Any]:
+    try:
+        content = Path(path).read_bytes()
+        tree, settings = yaml.compose(content, yaml.SafeLoader), yaml.safe_load(content)
+    except OSError as error:
+        raise TextEnvError(f"Cannot read {path}: {error.strerror}.") from None
+    except (yaml.YAMLError, ValueError, RecursionError) as error:
+        cause = " ".join(str(error).replace(' in "<byte string>",', " at").split())
+        raise TextEnvError(f"{path} is not valid YAML: {cause}") from None
+    if settings is None:
+        return {}
+    if not isinstance(settings, dict):
+        raise TextEnvError(f"{path} must hold lines of the form `name: value`.")
+    seen = set()
+    for key, _ in tree.value:
+        if key.value in seen:
+            raise TextEnvError(
+                f"{path} sets '{key.value}' twice; the second is on line {key.start_mark.line + 1}."
+            )
+        seen.add(key.value)
+    return settings
+
+
+def _merge(layers: Any) -> dict[str, Any]:
+    merged: dict[str, Any] = {"task_args": {}}
+    for layer in layers:
+        for key in layer:
+            if key not in Settings.model_fields and key not in RUN_KEYS:
+                raise unknown("setting", str(key), Settings.model_fields)
+        options = layer.get("task_args") or {}
+        if not isinstance(options, Mapping):
+            raise TextEnvError(f"`task_args` must map options to values, but is {options!r}.")
+        # Options that were meant for one task do not pass to another.
+        same_task = layer.get("task", merged.get("task")) == merged.get("task") or "task" not in merged
+        merged |= {**layer, "task_args": {**(merged["task_args"] if same_task else {}), **options}}
+    return merged
+
+
+def _describe(fault: Any) -> str:
+    message = fault["msg"].removeprefix("Value error, ")
+    if not fault["loc"]:
+        return f"{message}."
+    return f"Wrong value {fault['input']!r} for {fault['loc'][0]}: {message[0].lower()}{message[1:]}."

@@ -1,0 +1,101 @@
+"""Finding a task by its registered name or its file, and giving it its options."""
+
+import copy
+import importlib.util
+import sys
+from collections.abc import Callable, Mapping
+from importlib.metadata import EntryPoints, entry_points
+from pathlib import Path
+from typing import Any
+
+from ..errors import TextEnvError, unknown, users_code
+from ..seeds import keyed_seed
+from .task import Task
+from .tool import BadArguments, wrap
+
+
+def registered() -> EntryPoints:
+    return entry_points(group="text_env.tasks")
+
+
+def is_file(reference: str) -> bool:
+    return reference.endswith(".py")
+
+
+def load_task(reference: str | Task, options: Mapping[str, Any]) -> Task:
+    """A task may be a `Task`, whose options go to its simulation, or a function that takes them."""
+    found = reference if isinstance(reference, Task) else _find(reference)
+    if isinstance(found, Task):
+        if found.simulation is None:
+            if options:
+                raise unknown("task option", next(iter(options)), [])
+            return found
+        task = copy.copy(found)
+        task.simulation = _with_options(found.simulation, options) if options else found.simulation
+        return task
+    with users_code(f"Task '{reference}'"):
+        made = _with_options(found, options)() if callable(found) else found
+    if not isinstance(made, Task):
+        raise TextEnvError(
+            f"`task` in {reference} must be a text_env.Task or a function that returns one, "
+            f"not {type(made).__name__}."
+        )
+    return made
+
+
+def describe(name: str) -> list[str]:
+    """A task's purpose, options and scripted policies, a line each."""
+    found = _find(name)
+    factory = found.simulation if isinstance(found, Task) else found
+    lines = []
+    if factory is not None:
+        described = wrap(factory, name)
+        lines += described.description.splitlines()[:1]
+        for option, about in described.schema["properties"].items():
+            values = "|".join(map(str, about.get("enum", ()))) or about.get("type", "value").upper()
+            default = f" [{about['default']}]" if "default" in about else ""
+            lines.append(f"{option}={values}  {' '.join(about.get('description', '').split())}{default}")
+    if policies := load_task(name, {}).policies:
+        lines.append(f"policies: {', '.join(policies)}")
+    return lines
+
+
+def _with_options(factory: Callable[..., Any], options: Mapping[str, Any]) -> Callable[[], Any]:
+    described = wrap(factory, "task")
+    for name in options:
+        if name not in described.parameters:
+            raise unknown("task option", name, described.parameters)
+    try:
+        return described.bind(options)
+    except BadArguments as error:
+        raise TextEnvError(f"Wrong task option: {error}.") from None
+
+
+def _find(reference: str) -> Any:
+    if is_file(reference):
+        return _from_file(Path(reference))
+    if reference not in registered().names:
+        error = unknown("task", reference, registered().names)
+        raise TextEnvError(f"{error} A task of your own is the path of a .py file.")
+    with users_code(f"Loading task '{reference}'"):
+        return registered()[reference].load()
+
+
+def _from_file(path: Path) -> Any:
+    if not path.is_file():
+        raise TextEnvError(f"The task file {path} does not exist.")
+    path = path.resolve()
+    if str(path.parent) not in sys.path:
+        sys.path.insert(0, str(path.parent))  # so that it can import its neighbours
+    # Named after its path: a task file called `random.py` must not replace that module.
+    spec = importlib.util.spec_from_file_location(f"_task_{keyed_seed(str(path)):x}", path)
+    assert spec is not None
+    assert spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    with users_code(f"Importing {path.name}"):
+        spec.loader.exec_module(module)
+    if not hasattr(module, "task"):
+        raise TextEnvError(
+            f"{path} defines no `task`. Add a line such as: task = Task(simulation=MySimulation)"
+        )
+    return module.task

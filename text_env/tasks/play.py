@@ -1,0 +1,109 @@
+"""An episode in progress: its record, and the live simulation and tools behind it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from ..episode import CallError, End, Episode, Problem, Reward, Turn
+from ..errors import TextEnvError, users_code
+from ..history import TextHistory
+from .questions import Question
+from .simulation import Outcome, Simulation, Unscored, finite, tool_names
+from .task import Task
+from .tool import Tool
+from .worker import OutOfTime, Worker
+
+_TRUNCATIONS = ("max_turns", "max_length")
+
+
+@dataclass(eq=False)
+class Play:
+    episode: Episode
+    seed: int
+    """Keys this episode's sampling noise."""
+    tools: Mapping[str, Tool] = field(default_factory=dict)
+    instructions: str = ""
+    """Opens every context."""
+    opening: str = ""
+    """The simulation's own text at the start of the current context."""
+    timeout: float | None = None
+    """Seconds a call. With None, users' code runs on the caller's thread."""
+    simulation: Simulation | None = None
+
+    def __post_init__(self) -> None:
+        self._worker = Worker(threaded=self.timeout is not None)
+
+    @property
+    def history(self) -> TextHistory:
+        return self.episode.histories[-1]
+
+    def start(self, task: Task, problem: Problem) -> None:
+        with users_code("Making the simulation"):
+            self.simulation = self._worker.run(partial(task.new_simulation, problem))
+        assert self.simulation is not None
+        self.tools = task.tools_for(self.simulation)
+        name = f"{type(self.simulation).__name__}.start"
+        with users_code(name):
+            self.opening = self._worker.run(partial(self.simulation.start, problem.seed))
+        if not isinstance(self.opening, str):
+            raise TextEnvError(f"{name} must return the text of the problem, but gave {self.opening!r:.80}.")
+
+    def turn(self) -> Turn:
+        """The record of the turn that the history ends in."""
+        place = len(self.episode.histories) - 1, len(self.history.segments) - 1
+        turns = self.episode.turns
+        if not turns or (turns[-1].context, turns[-1].segment) != place:
+            turns.append(Turn(*place, self.history.last_text_segment))
+        return turns[-1]
+
+    def call(self, name: str, function: Callable[[], Any]) -> tuple[Outcome, CallError | None]:
+        """Run a tool and pay its reward. Its failure is a result for the model to read."""
+        try:
+            value = self._worker.run(function, self.timeout)
+        except OutOfTime:
+            if self.simulation is not None and name in tool_names(type(self.simulation)):
+                self.end("timeout")
+            return Outcome(f"Tool error: no result after {self.timeout:g} seconds."), "timeout"
+        except TextEnvError:
+            raise
+        except (Exception, SystemExit) as error:
+            return Outcome(f"Tool error: {str(error) or type(error).__name__}"), "exception"
+        outcome = value if isinstance(value, Outcome) else Outcome(value)
+        if outcome.reward is not None:
+            self._pay(outcome.reward, f"tool '{name}'", len(self.episode.turns) - 1)
+        if outcome.done:
+            self.end("done")
+        return outcome, None
+
+    def end(self, reason: End) -> None:
+        self.episode.end = reason
+        self.history.complete(truncated=reason in _TRUNCATIONS)
+
+    def finish(self) -> None:
+        assert self.simulation is not None
+        kind = type(self.simulation)
+        name = "the task's reward function" if kind is Question else f"{kind.__name__}.finish"
+        with users_code(name[0].upper() + name[1:]):
+            score = self._worker.run(partial(self.simulation.finish, self.episode))
+        if isinstance(score, Unscored):
+            self.episode.unscored = str(score.reason)
+        else:
+            self._pay(score, name, None)
+        metrics = self.episode.metrics.items()
+        self.episode.metrics = {str(key): finite(value, f"The metric '{key}'") for key, value in metrics}
+        for history in self.episode.histories:
+            history.reward = self.episode.score
+
+    def close(self) -> None:
+        try:
+            if self.simulation is not None:
+                with users_code(f"{type(self.simulation).__name__}.close"):
+                    self._worker.run(self.simulation.close)
+        finally:
+            self._worker.close()
+
+    def _pay(self, reward: Any, source: str, turn: int | None) -> None:
+        components = reward if isinstance(reward, Mapping) else {"reward": reward}
+        for name, value in components.items():
+            self.episode.rewards.append(Reward(str(name), finite(value, f"A reward from {source}"), turn))

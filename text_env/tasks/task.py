@@ -1,0 +1,122 @@
+"""A seeded family of problems, with disjoint splits."""
+
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from heapq import nlargest
+from itertools import count, islice
+from typing import Any
+
+from ..episode import Call, Problem, Split
+from ..errors import TextEnvError
+from ..seeds import keyed_seed
+from . import questions
+from .questions import GeneratedQuestions, ListedQuestions, Question, RewardFunction, Row
+from .simulation import Simulation, tool_names
+from .tool import Function, Tool, by_name, wrap
+
+ScriptedPolicy = Callable[[str], Generator[Call | str, str, str | None]]
+"""Gets the problem's text, yields calls and is sent their results, and returns its answer."""
+
+# A simulation's splits are ranges of seeds. All fit 31 bits, which every library takes.
+_SEEDS: dict[Split, range] = {
+    "test": range(10**6),
+    "validation": range(10**6, 2 * 10**6),
+    "train": range(2 * 10**6, 2**31),
+}
+
+
+class Task:
+    """Either `Task(simulation=...)`, or `Task(tools=..., data=...)` for questions with answers.
+
+    Args:
+        simulation: A `Simulation` subclass, or a function that makes an instance of one.
+        tools: Callables that all episodes share: a list, or a dict by name.
+        data: Rows with a `question` and an `answer`: a list, or a function from a seed to a row.
+        reward: Scores an episode, given it and its row. By default 1 for `Result=` and the exact answer.
+        prompt: Stands before every problem. By default it is written from the tools' schemas.
+        policies: Scripted baselines by name, for `text-env eval --policy`.
+        defaults: Settings that are known to work, under the flags' names.
+    """
+
+    def __init__(
+        self,
+        *,
+        simulation: Callable[..., Simulation] | None = None,
+        tools: Mapping[str, Function] | Iterable[Function] = (),
+        data: Sequence[Row] | Callable[[int], Row] | None = None,
+        reward: RewardFunction | None = None,
+        prompt: str | None = None,
+        policies: Mapping[str, ScriptedPolicy] | None = None,
+        defaults: Mapping[str, Any] | None = None,
+    ) -> None:
+        if (simulation is None) == (data is None):
+            raise TextEnvError("A Task takes either `simulation` or `data`.")
+        if simulation is not None and not callable(simulation):
+            raise TextEnvError("`simulation` is the class, not an instance: each episode makes its own.")
+        if simulation is not None and reward is not None:
+            raise TextEnvError("A simulation is scored by its `finish` method, so it takes no `reward`.")
+        self.simulation = simulation
+        self.prompt = prompt
+        self.policies = dict(policies or {})
+        self.defaults = dict(defaults or {})
+        self.answer_form = None if data is None or reward else f"{questions.ANSWER_PREFIX}answer"
+        self._reward = reward or questions.exact_match
+        self._questions = None if data is None else _questions(data, needs_answers=reward is None)
+        self._shared_tools = {name: wrap(function, name) for name, function in by_name(tools).items()}
+        self._own_tools: dict[type, dict[str, Tool]] = {}
+
+    def problems(self, split: Split, seed: int = 0) -> Iterator[Problem]:
+        """An endless stream, which repeats no problem before it has given them all.
+
+        Only training problems depend on `seed`, so any two runs are evaluated on the same ones.
+        """
+        for epoch in count():
+            order = keyed_seed(seed, epoch) if split == "train" else 0
+            seeds = self._seeds(split, order)
+            if (first := next(seeds, None)) is None:
+                raise TextEnvError(f"The task has too few different questions to fill its {split} split.")
+            yield Problem(split, first)
+            yield from (Problem(split, problem_seed) for problem_seed in seeds)
+
+    def longest_problems(self, number: int) -> list[Problem]:
+        """Problems to try against a model's window: the longest where that is known, else the first."""
+        if not isinstance(self._questions, ListedQuestions):
+            return list(islice(self.problems("train"), number))
+        rows = self._questions.rows
+        problems = [Problem(split, seed) for split in _SEEDS for seed in self._seeds(split, 0)]
+        return nlargest(number, problems, key=lambda problem: len(str(rows[problem.seed]["question"])))
+
+    def new_simulation(self, problem: Problem) -> Simulation:
+        if self._questions is not None:
+            return Question(self._questions.row(problem.seed), self._reward)
+        assert self.simulation is not None
+        simulation = self.simulation()
+        if not isinstance(simulation, Simulation):
+            raise TextEnvError(f"{type(simulation).__name__} must be a subclass of text_env.Simulation.")
+        return simulation
+
+    def tools_for(self, simulation: Simulation) -> dict[str, Tool]:
+        kind = type(simulation)
+        if kind not in self._own_tools:  # building a validator takes longer than most episodes
+            self._own_tools[kind] = {name: wrap(getattr(simulation, name), name) for name in tool_names(kind)}
+        own = {
+            name: replace(t, function=getattr(simulation, name)) for name, t in self._own_tools[kind].items()
+        }
+        if clashes := own.keys() & self._shared_tools.keys():
+            raise TextEnvError(f"Both `tools` and the simulation have a tool named '{min(clashes)}'.")
+        return own | self._shared_tools
+
+    def _seeds(self, split: Split, order: int) -> Iterator[int]:
+        if self._questions is not None:
+            return self._questions.seeds(split, order)
+        seeds = _SEEDS[split]
+        return iter(seeds[order % len(seeds) :])
+
+
+def _questions(data: Any, needs_answers: bool) -> ListedQuestions | GeneratedQuestions:
+    columns = ["question", "answer"] if needs_answers else ["question"]
+    if callable(data):
+        return GeneratedQuestions(data, columns)
+    if isinstance(data, str) or not isinstance(data, Sequence):
+        raise TextEnvError(f"`data` must be a list of rows, or a function from a seed to a row: {data!r:.80}")
+    return ListedQuestions(data, columns)

@@ -1,0 +1,110 @@
+"""Any callable as a tool: a schema from its hints and docstring, and checked arguments."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from inspect import Parameter
+from typing import Any
+
+import docstring_parser
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+
+from ..errors import TextEnvError, users_code
+
+Function = Callable[..., Any]
+_QUERY = Parameter("query", Parameter.POSITIONAL_ONLY, annotation=str)
+
+
+class BadArguments(ValueError):
+    """Arguments that do not fit a signature. The message says what would."""
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    function: Function
+    description: str
+    schema: dict[str, Any]
+    """JSON Schema of the arguments, as one object."""
+    signature: inspect.Signature
+    validator: type[BaseModel]
+
+    @property
+    def parameters(self) -> list[str]:
+        return list(self.signature.parameters)
+
+    @property
+    def required(self) -> list[str]:
+        return list(self.schema.get("required", ()))
+
+    def takes_text(self, parameter: str) -> bool:
+        """Whether a parameter is a string or has no hint, so that it gets a query untouched."""
+        about = self.schema["properties"][parameter]
+        kinds = about.get("anyOf", [about])
+        return any(kind.get("type", "string") == "string" and "$ref" not in kind for kind in kinds)
+
+    def bind(self, arguments: Mapping[str, Any]) -> Callable[[], Any]:
+        """Validate and coerce the arguments; return the call, ready to run."""
+        try:
+            valid = self.validator.model_validate(arguments)
+        except ValidationError as error:
+            faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
+            raise BadArguments("; ".join(faults)) from None
+        values = dict(zip(self.parameters, (value for _, value in valid), strict=True))
+        positional = [p.name for p in self.signature.parameters.values() if p.kind is p.POSITIONAL_ONLY]
+        return partial(self.function, *[values.pop(name) for name in positional], **values)
+
+
+def wrap(function: Function, name: str) -> Tool:
+    if not callable(function):
+        raise TextEnvError(f"Tool '{name}' must be callable, but is of type {type(function).__name__}.")
+    with users_code(f"Reading the signature of '{name}'"):
+        parameters = _parameters(function)
+        docstring = docstring_parser.parse(inspect.getdoc(_unwrapped(function)) or "")
+        about = {parameter.arg_name: parameter.description for parameter in docstring.params}
+        # Aliases let a parameter have a name that pydantic keeps for itself, such as `json`.
+        fields: dict[str, Any] = {
+            f"field_{index}": (
+                Any if p.annotation is p.empty else p.annotation,
+                Field(
+                    ... if p.default is p.empty else p.default, alias=p.name, description=about.get(p.name)
+                ),
+            )
+            for index, p in enumerate(parameters)
+        }
+        config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+        validator = create_model(name, __config__=config, **fields)
+        schema = validator.model_json_schema()
+    description = (docstring.description or "").strip()
+    return Tool(name, function, description, schema, inspect.Signature(parameters), validator)
+
+
+def by_name(tools: Mapping[str, Function] | Iterable[Function]) -> dict[str, Function]:
+    """Key a list of tools by each function's name, or each object's class name."""
+    if isinstance(tools, Mapping):
+        return dict(tools)
+    if not isinstance(tools, Iterable):
+        raise TextEnvError("`tools` must be a list or a dict of callables; put a single tool in a list.")
+    named: dict[str, Function] = {}
+    for function in tools:
+        name = getattr(_unwrapped(function), "__name__", type(function).__name__)
+        if name in named or name == "<lambda>":
+            raise TextEnvError(f"Tool '{name}' needs a name of its own. Pass the tools as a dict of names.")
+        named[name] = function
+    return named
+
+
+def _unwrapped(function: Function) -> Function:
+    return function.func if isinstance(function, partial) else function
+
+
+def _parameters(function: Function) -> list[Parameter]:
+    try:
+        parameters = inspect.signature(function, eval_str=True).parameters.values()
+    except ValueError:  # some builtins have no signature
+        return [_QUERY]
+    # What a partial has fixed is its maker's choice, not the model's.
+    fixed = function.keywords if isinstance(function, partial) else {}
+    named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD) and p.name not in fixed]
+    return named or [_QUERY for p in parameters if p.kind is p.VAR_POSITIONAL]

@@ -1,0 +1,1 @@
+"""PPO: from scored episodes to new weights."""

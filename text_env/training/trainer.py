@@ -1,0 +1,105 @@
+"""One PPO step: play a batch of problems, assign credit, update."""
+
+import time
+from dataclasses import fields
+from itertools import islice
+from statistics import fmean
+
+import torch
+from accelerate import Accelerator
+from peft import LoraConfig, get_peft_model
+
+from ..actor import Actor
+from ..episode import Episode
+from ..errors import TextEnvError
+from ..models.passes import Model
+from ..models.policy import Policy
+from ..seeds import keyed_seed
+from ..settings import Settings
+from . import credit
+from .advantages import RunningMoments
+from .kl import KLController, Reference
+from .metrics import episode_metrics
+from .update import Update, UpdateOptions
+
+
+class Trainer:
+    def __init__(
+        self, actor: Actor, policy: Policy, settings: Settings, accelerator: Accelerator, fresh_adapter: bool
+    ) -> None:
+        self.actor = actor
+        self.policy = policy
+        self.settings = settings
+        self.steps_done = 0
+        self.scores = RunningMoments()
+        self.kl = KLController(settings.kl_coef, settings.kl_target, settings.kl_horizon)
+        self.reference = Reference(policy, fresh_adapter) if settings.kl_coef else None
+        self._problems = actor.task.problems("train", settings.seed)
+        self._accelerator = accelerator
+        trainable = [parameter for parameter in policy.parameters() if parameter.requires_grad]
+        optimizer = torch.optim.Adam(trainable, lr=settings.rate, fused=True)
+        options = UpdateOptions(
+            **{field.name: getattr(settings, field.name) for field in fields(UpdateOptions)}
+        )
+        self.update = Update(*accelerator.prepare(policy, optimizer), accelerator, options)
+
+    def step(self) -> tuple[list[Episode], dict[str, float]]:
+        """The episodes that were played, and the step's metrics."""
+        step, started = self.steps_done + 1, time.perf_counter()
+        problems = list(islice(self._problems, self.settings.batch_size))
+        with self._accelerator.autocast():
+            episodes = list(self.actor.play(problems, noise=step))
+        played = time.perf_counter()
+        learnt = self.learn(episodes)
+        times = {"time/rollout": played - started, "time/update": time.perf_counter() - played}
+        return episodes, {"step": step} | episode_metrics(episodes) | learnt | times
+
+    def learn(self, episodes: list[Episode]) -> dict[str, float]:
+        settings, step = self.settings, self.steps_done + 1
+        usable = [episode for episode in episodes if episode.score is not None and episode.model_segments]
+        if not usable:
+            reason = episodes[0].unscored or "its prompt fills the context"
+            raise TextEnvError(f"Step {step} has no episode to train on. The first was left out: {reason}")
+        self.scores.update([episode.score for episode in usable if episode.score is not None])
+        rate = settings.rate
+        if settings.lr_scheduler_type == "linear":
+            rate *= 1 - self.steps_done / settings.max_steps
+        for group in self.update.optimizer.param_groups:
+            group["lr"] = rate
+
+        metrics = {"learning_rate": rate, "kl/coef": self.kl.value}
+        if self.reference is not None:
+            metrics["kl/reference"] = self._measure_kl(self.reference, usable)
+        like = self.policy.value_head.bias.detach()
+        examples = credit.make_examples(
+            usable, self.scores, self.kl.value, settings.gamma, settings.lam, like
+        )
+        metrics |= self.update(examples, keyed_seed(settings.seed, "minibatches", step))
+        if self.reference is not None:
+            self.kl.update(metrics["kl/reference"], len(usable))
+        self.steps_done = step
+        return metrics
+
+    def _measure_kl(self, reference: Reference, episodes: list[Episode]) -> float:
+        contexts = [credit.contexts_of(episode) for episode in episodes]
+        flat = [context for own in contexts for context in own]
+        with self._accelerator.autocast():
+            logprobs = iter(reference.logprobs(flat, self.settings.temperature, self.settings.pack_tokens))
+        return fmean(
+            credit.record_kl(episode, torch.cat(list(islice(logprobs, len(own)))))
+            for episode, own in zip(episodes, contexts, strict=True)
+        )
+
+
+def with_lora(model: Model, settings: Settings) -> Model:
+    config = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=settings.lora_r,
+        lora_alpha=settings.lora_alpha,
+        target_modules=settings.lora_target_modules or "all-linear",
+        fan_in_fan_out=model.config.model_type == "gpt2",  # its weights are stored transposed
+    )
+    try:
+        return get_peft_model(model, config)
+    except ValueError as error:
+        raise TextEnvError(f"Cannot add LoRA to this model: {error}") from error

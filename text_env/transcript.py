@@ -1,0 +1,103 @@
+"""Coloured views of histories and episodes. Each segment is also labelled, so none needs colour."""
+
+import re
+from typing import TYPE_CHECKING, Any, get_args
+
+import rich
+from rich.console import RenderableType
+from rich.table import Table
+from rich.text import Text
+
+from .episode import Episode
+from .history import Segment, Source, TextHistory
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
+# Control characters (but tab and newline), direction overrides and lone surrogates.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str) -> str:
+    """Spell out whatever a terminal would act on instead of showing."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+def text_view(history: TextHistory) -> Table:
+    view = _grid()
+    _add_text(view, history)
+    _add_row(view, "reward", Text(_number(history.reward), history.reward_color))
+    return view
+
+
+def token_view(history: TextHistory, tokenizer: "PreTrainedTokenizerBase | None") -> Table:
+    view = _grid()
+    for segment in history.segments:
+        style = _style(history, segment.source)
+        tokens = (Text(printable(name), style) for name in _token_names(segment, tokenizer))
+        _add_row(view, segment.source, Text(" ").join(tokens))
+    _add_row(view, "reward", Text(_number(history.reward), history.reward_color))
+    return view
+
+
+def episode_view(episode: Episode) -> Table:
+    view = _grid()
+    for number, history in enumerate(episode.histories, 1):
+        if len(episode.histories) > 1:
+            _add_row(view, "", Text(f"context {number} of {len(episode.histories)}", "italic"))
+        _add_text(view, history)
+    score = f"unscored: {episode.unscored}" if episode.score is None else _number(episode.score)
+    if len(episode.components) > 1:
+        score += f" ({', '.join(f'{name} {_number(value)}' for name, value in episode.components.items())})"
+    style = episode.histories[-1].reward_color
+    _add_row(view, "reward", Text.assemble((printable(score), style), f"  ended: {episode.end}"))
+    return view
+
+
+def legend(history: TextHistory) -> Text:
+    keys = [Text(source, _style(history, source)) for source in get_args(Source)]
+    keys.append(Text("reward", history.reward_color))
+    return Text.assemble("Legend: ", Text(" | ").join(keys), ". Only model tokens are trained.")
+
+
+def show(view: RenderableType, history: TextHistory, with_legend: bool) -> None:
+    rich.print(view)
+    if with_legend:
+        history.show_colour_legend()
+
+
+def _grid() -> Table:
+    grid = Table.grid(padding=(0, 2))
+    grid.add_column(justify="right", style="bold", no_wrap=True)
+    grid.add_column(overflow="fold")
+    return grid
+
+
+def _add_row(view: Table, label: str, text: Text) -> None:
+    # A Text's own style would also paint the cell's padding; as a span it paints the characters alone.
+    view.add_row(label, Text.assemble(text))
+
+
+def _add_text(view: Table, history: TextHistory) -> None:
+    for segment in history.segments:
+        # Rows break lines anyway, so newlines at a segment's edges would be invisible without a sign.
+        core = segment.text.strip("\n")
+        before = len(segment.text) - len(segment.text.lstrip("\n"))
+        text = "↵" * before + core + "↵" * (len(segment.text) - len(core) - before)
+        _add_row(view, segment.source, Text(printable(text), _style(history, segment.source)))
+
+
+def _style(history: TextHistory, source: Source) -> str:
+    return str(getattr(history, "system_color" if source == "tool" else f"{source}_color"))
+
+
+def _token_names(segment: Segment, tokenizer: "PreTrainedTokenizerBase | None") -> list[str]:
+    if tokenizer is not None:
+        return [str(name) for name in tokenizer.convert_ids_to_tokens(segment.token_ids)]
+    if segment.token_texts is None:
+        return [str(token) for token in segment.token_ids]
+    return [text.replace(" ", "␣").replace("\n", "↵") or "…" for text in segment.token_texts]
+
+
+def _number(value: Any) -> str:
+    return "unscored" if value is None else f"{float(value):.6g}"
