@@ -58,10 +58,12 @@ class Actor:
         return self.play(list(problems), noise="evaluation")
 
 
-def check_prompts(task: Task, settings: PlaySettings, source: "ModelSource") -> None:
-    """Refuse a task whose prompts do not fit, before any weights are loaded."""
+def open_model(name: str, task: Task, settings: PlaySettings) -> "ModelSource":
+    """Find a model, and refuse a task whose prompts do not fit it, before any weights are loaded."""
+    from .models.loading import ModelSource
     from .models.policy import window_of
 
+    source = ModelSource.open(name)
     environment = TextEnvironment(tokenizer=source.tokenizer)
     for problem in task.longest_problems(_PROMPTS_CHECKED):
         context = environment.first_context(task, problem)
@@ -69,6 +71,7 @@ def check_prompts(task: Task, settings: PlaySettings, source: "ModelSource") -> 
         check_fit(context, settings.max_length, "a --max_length")
     if settings.eval_episodes:
         next(task.problems(settings.eval_split))
+    return source
 
 
 def _environment(settings: PlaySettings, tokenizer: Any, sampler: Sampler) -> TextEnvironment:

@@ -73,4 +73,4 @@ class Codec:
 
     def _encode(self, text: str, special: bool = False) -> list[int]:
         assert self.tokenizer is not None
-        return self.tokenizer.encode(text, add_special_tokens=special, verbose=False)
+        return list(self.tokenizer.encode(text, add_special_tokens=special, verbose=False))

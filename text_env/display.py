@@ -21,7 +21,7 @@ from .settings import Settings
 from .transcript import episode_view, legend, printable
 
 Item = TypeVar("Item")
-Metrics = Mapping[str, float]
+Metrics = Mapping[str, Any]
 _BARS = "▁▂▃▄▅▆▇█"
 _TREND_WIDTH = 40
 
@@ -42,7 +42,7 @@ class Display:
         with self._progress() as progress:
             yield from progress.track(items, total, description=text)
 
-    def begin(self, settings: Settings, run: Path, device: str, threads: int, why_padded: str | None) -> None:
+    def begin(self, settings: Settings, run: Path, device: str, why_padded: str | None) -> None:
         weights = f"LoRA, rank {settings.lora_r}" if settings.use_peft else "all weights"
         options = "".join(f" {key}={value}" for key, value in settings.task_args.items())
         path = "the fast path" if why_padded is None else f"the padded path, as {why_padded}"
@@ -50,7 +50,7 @@ class Display:
             task=f"{settings.task or 'from Python'}{options}",
             model=f"{settings.model_name_or_path} ({weights})",
             plan=f"{settings.max_steps} PPO steps of {settings.batch_size} episodes, seed {settings.seed}",
-            device=f"{device}, {threads} threads, on {path}",
+            device=f"{device}, on {path}",
             folder=str(run),
         )
 
@@ -63,16 +63,18 @@ class Display:
         live = Live(progress, console=self.console, refresh_per_second=1)
 
         def show(metrics: Metrics) -> None:
-            rewards.append(metrics["reward/mean"])
-            left = f"{duration((time.monotonic() - started) / len(rewards) * (steps - len(rewards)))} left"
+            step = metrics["step"]
+            if metrics["reward/mean"] is not None:
+                rewards.append(metrics["reward/mean"])
+            left = f"{duration((time.monotonic() - started) / step * (steps - step))} left"
             facts = step_facts(metrics)
             if self.console.is_interactive:
-                progress.update(bar, completed=len(rewards), left=left)
-                facts["reward"] += f"  {trend(rewards)}"
+                progress.update(bar, completed=step, left=left)
+                facts["reward"] += f"  {trend(rewards)}" if len(rewards) > 1 else ""
                 live.update(Group(progress, _grid(facts)), refresh=True)
             else:
                 line = " | ".join(f"{name} {text}" for name, text in facts.items())
-                self.say(f"step {len(rewards)}/{steps} | {line} | {left}")
+                self.say(f"step {step}/{steps} | {line} | {left}")
 
         if self.console.is_interactive:
             with live:
@@ -131,7 +133,7 @@ def step_facts(metrics: Metrics) -> dict[str, str]:
         kl = f"{metrics['kl/reference']:.2f} from the reference"
     unscored = f" ({metrics['unscored']} unscored)" if metrics["unscored"] else ""
     return {
-        "reward": f"{metrics['reward/mean']:.3f}{unscored}",
+        "reward": ("none" if metrics["reward/mean"] is None else f"{metrics['reward/mean']:.3f}") + unscored,
         "KL": kl,
         "ends": _counts(_under("ends/", metrics)),
         "tools": _tool_use(metrics["tool/calls"], _under("tool/errors/", metrics)),

@@ -132,7 +132,8 @@ class TextEnvironment:
         """Run one overridable stage, which may hand back other histories than it was given."""
         self._plays = {id(play.history): play for play in plays}
         for play, history in zip(plays, stage([play.history for play in plays]), strict=True):
-            play.episode.histories[-1] = history
+            if all(history is not own for own in play.episode.histories):
+                play.episode.histories[-1] = history
 
     def generate(self, histories: list[TextHistory]) -> list[TextHistory]:
         """Append the model's next turn to each history that is not completed."""
@@ -168,7 +169,7 @@ class TextEnvironment:
         turn = play.turn()
         name, query = self.parse_tool_call(turn.text)
         outcome, error = self._call(play, name, query)
-        result = _shorten(str(outcome.text), self.max_tool_response)
+        result = _shorten(outcome.text, self.max_tool_response)
         turn.calls.append(Call(name or "", query or "", result, error))
         history.segments.append(self._codec.segment("tool", data=result, after=self.response_token))
         if outcome.new_context is not None and not history.completed:
@@ -198,16 +199,16 @@ class TextEnvironment:
         play = Play(Episode([], problem), seed, timeout=timeout)
         stack.callback(play.close)
         play.start(task, problem)
-        given = task.prompt is not None
-        play.instructions = (
-            task.prompt or "" if given else self._dialect.instructions(play.tools, task.answer_form)
-        )
+        if task.prompt is None:
+            play.frame = self._dialect.instructions(play.tools, task.answer_form), "\n"
+        else:
+            play.frame = task.prompt, ""
         self._open_context(play)
         return play
 
     def _open_context(self, play: Play) -> None:
-        line_end = "" if play.opening.endswith("\n") else "\n"
-        prompt = self._codec.segment("prompt", play.instructions, data=play.opening, after=line_end)
+        before, after = play.frame
+        prompt = self._codec.segment("prompt", before, play.opening, after)
         play.episode.histories.append(TextHistory.from_segments([prompt]))
         self._plays[id(play.history)] = play
 

@@ -32,7 +32,7 @@ def users_code(what: str) -> Iterator[None]:
     except TextEnvError:
         raise
     except Exception as error:
-        libraries = [Path(__file__).parent, *map(sysconfig.get_path, ("stdlib", "purelib"))]
+        libraries = [str(Path(__file__).parent), *map(sysconfig.get_path, ("stdlib", "purelib"))]
         frames = [
             frame
             for frame in traceback.extract_tb(error.__traceback__)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from .actor import Actor, check_prompts
+from .actor import Actor, open_model
 from .display import Display
 from .errors import TextEnvError, unknown
 from .runs.folder import Run
@@ -85,15 +85,11 @@ def _play(player: Actor | str, task: Task, settings: PlaySettings, display: Disp
 def _load(name: str, task: Task, settings: PlaySettings, display: Display) -> Actor:
     display.say(f"Loading {name} ...", "dim")
     from .models import machine
-    from .models.loading import ModelSource
-    from .models.path import obstacle
     from .models.policy import Policy
 
     accelerator = machine.set_up(settings.device, settings.num_threads)
-    source = ModelSource.open(name)
-    check_prompts(task, settings, source)
-    model = source.load(settings.dtype, accelerator.device)
-    why_padded = obstacle(model) if settings.fast_path else "fast_path is off"
-    if why_padded:
-        display.say(f"Taking the padded path: {why_padded}.")
-    return Actor.of_model(task, settings, Policy(model, fast=why_padded is None), source.tokenizer)
+    source = open_model(name, task, settings)
+    policy = Policy(source.load(settings.dtype, accelerator.device), settings.fast_path)
+    if not policy.fast:
+        display.say(f"Taking the padded path, as {policy.why_padded}.")
+    return Actor.of_model(task, settings, policy, source.tokenizer)

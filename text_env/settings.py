@@ -141,18 +141,24 @@ def read_yaml(path: str | Path) -> dict[str, Any]:
     except (yaml.YAMLError, ValueError, RecursionError) as error:
         cause = " ".join(str(error).replace(' in "<byte string>",', " at").split())
         raise TextEnvError(f"{path} is not valid YAML: {cause}") from None
-    if settings is None:
+    if tree is None or settings is None:
         return {}
     if not isinstance(settings, dict):
         raise TextEnvError(f"{path} must hold lines of the form `name: value`.")
-    seen = set()
-    for key, _ in tree.value:
-        if key.value in seen:
-            raise TextEnvError(
-                f"{path} sets '{key.value}' twice; the second is on line {key.start_mark.line + 1}."
-            )
-        seen.add(key.value)
+    _refuse_repeats(tree, path)
     return settings
+
+
+def _refuse_repeats(mapping: yaml.Node, path: str | Path) -> None:
+    """PyYAML would keep the last in silence."""
+    seen = set()
+    for key, value in mapping.value:
+        if key.value in seen:
+            line = key.start_mark.line + 1
+            raise TextEnvError(f"{path} sets '{key.value}' twice; the second is on line {line}.")
+        seen.add(key.value)
+        if key.value == "task_args" and isinstance(value, yaml.MappingNode) and value is not mapping:
+            _refuse_repeats(value, path)
 
 
 def _merge(layers: Any) -> dict[str, Any]:

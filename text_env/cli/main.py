@@ -23,6 +23,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")
     # transformers' advice and load reports would bury ours. Its own variable still turns them on.
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    if not sys.stdout.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     try:
         if command in ("-h", "--help"):
             print("usage: text-env COMMAND [flags]\n\nTrain language models to use tools and simulations.\n")

@@ -49,7 +49,7 @@ class _TreeLayer(DynamicLayer):
     """One attention layer's keys and values, a slot for each node of the tree."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._keys, self._values = _Slots(), _Slots()
 
     def update(self, key_states: Tensor, value_states: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:

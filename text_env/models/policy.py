@@ -10,7 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 from . import passes
 from .grouping import group
+from .onednn import use_onednn
 from .passes import Model
+from .path import obstacle
 from .prefix_tree import PrefixTree
 
 LOGITS_AT_ONCE = 2**24  # numbers, so 64 MB in float32
@@ -46,10 +48,12 @@ def window_of(config: Any) -> int | None:
 
 
 class Policy(nn.Module):
-    def __init__(self, model: Model, fast: bool) -> None:
+    def __init__(self, model: Model, fast_path: bool = True) -> None:
         super().__init__()
         self.model = model
-        self.fast = fast
+        if fast_path:
+            use_onednn(model)
+        self.why_padded = obstacle(model) if fast_path else "fast_path is off"
         self.window = window_of(model.config)
         self._vocabulary, width = model.get_output_embeddings().weight.shape
         dtype = torch.promote_types(model.dtype, torch.float32)
@@ -58,6 +62,10 @@ class Policy(nn.Module):
         nn.init.zeros_(self.value_head.weight)
         nn.init.zeros_(self.value_head.bias)
         self.eval()
+
+    @property
+    def fast(self) -> bool:
+        return self.why_padded is None
 
     def forward(self, contexts: Sequence[Context], temperature: float) -> Scores:
         hidden_TD = self._tree_states(contexts) if self.fast else self._padded_states(contexts)

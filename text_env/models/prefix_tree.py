@@ -52,7 +52,7 @@ class PrefixTree:
         return tree
 
     def visibility(self, start: int, stop: int) -> NDArray[np.bool_]:
-        """For nodes `start` to `stop`, which of the first `stop` each attends to: itself and its ancestors."""
+        """A row for each of nodes `start` to `stop`, marking what it attends to: itself and its ancestors."""
         rows = np.zeros((stop - start, stop), dtype=np.bool_)
         # A row is its parent's plus one. The last call's rows are kept, as decoding extends just those.
         known = self._recent_rows

@@ -6,7 +6,6 @@ from typing import Any
 from ..errors import TextEnvError, unknown
 from ..models.loading import eos_ids
 from ..models.passes import Model
-from ..models.path import obstacle
 from ..models.policy import Policy
 from .choice import Choice
 from .local import LocalSampler
@@ -25,5 +24,4 @@ def sampler_for(model: Model, tokenizer: Any, generation_kwargs: Mapping[str, An
     options = _DEFAULTS | own | dict(generation_kwargs)
     temperature = options["temperature"] if options["do_sample"] else 0.0
     choice = Choice(temperature, int(options["top_k"] or 0), options["top_p"])
-    policy = Policy(model, fast=obstacle(model) is None)
-    return LocalSampler(policy, choice, int(options["max_new_tokens"]), eos_ids(model, tokenizer))
+    return LocalSampler(Policy(model), choice, int(options["max_new_tokens"]), eos_ids(model, tokenizer))

@@ -1,7 +1,7 @@
 """An episode in progress: its record, and the live simulation and tools behind it."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -23,8 +23,8 @@ class Play:
     seed: int
     """Keys this episode's sampling noise."""
     tools: Mapping[str, Tool] = field(default_factory=dict)
-    instructions: str = ""
-    """Opens every context."""
+    frame: tuple[str, str] = "", ""
+    """What stands before and after the simulation's text in every context's prompt."""
     opening: str = ""
     """The simulation's own text at the start of the current context."""
     timeout: float | None = None
@@ -61,6 +61,8 @@ class Play:
         """Run a tool and pay its reward. Its failure is a result for the model to read."""
         try:
             value = self._worker.run(function, self.timeout)
+            outcome = value if isinstance(value, Outcome) else Outcome(value)
+            outcome = replace(outcome, text=str(outcome.text))  # can fail too, as for a huge integer
         except OutOfTime:
             if self.simulation is not None and name in tool_names(type(self.simulation)):
                 self.end("timeout")
@@ -69,7 +71,6 @@ class Play:
             raise
         except (Exception, SystemExit) as error:
             return Outcome(f"Tool error: {str(error) or type(error).__name__}"), "exception"
-        outcome = value if isinstance(value, Outcome) else Outcome(value)
         if outcome.reward is not None:
             self._pay(outcome.reward, f"tool '{name}'", len(self.episode.turns) - 1)
         if outcome.done:

@@ -73,7 +73,7 @@ def wrap(function: Function, name: str) -> Tool:
             )
             for index, p in enumerate(parameters)
         }
-        config = ConfigDict(extra="forbid", coerce_numbers_to_str=True)
+        config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
         validator = create_model(name, __config__=config, **fields)
         schema = validator.model_json_schema()
     description = (docstring.description or "").strip()

@@ -44,5 +44,5 @@ class RunningMoments:
 
     @property
     def scale(self) -> float:
-        """A positive unit for the numbers: their deviation, or their size while they differ only by rounding."""
+        """A positive unit: the deviation, or the size of numbers that differ only by rounding."""
         return self.std if self.std > 1e-9 * abs(self.mean) else abs(self.mean) or 1.0

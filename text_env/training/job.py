@@ -6,13 +6,11 @@ from typing import Any
 
 import torch
 
-from ..actor import Actor, check_prompts
+from ..actor import Actor, open_model
 from ..display import Display
 from ..episode import Episode
 from ..errors import TextEnvError
 from ..models import machine
-from ..models.loading import ModelSource
-from ..models.path import obstacle
 from ..models.policy import Policy
 from ..runs.folder import Run, step_name
 from ..scoring import Tally
@@ -22,29 +20,25 @@ from .saving import save_model
 from .trainer import Trainer, with_lora
 
 
-def build_trainer(task: Task, settings: Settings) -> tuple[Trainer, str | None]:
-    """The trainer, and why it takes the padded path if it does."""
+def build_trainer(task: Task, settings: Settings) -> Trainer:
     accelerator = machine.set_up(settings.device, settings.num_threads)
-    source = ModelSource.open(settings.model_name_or_path)
-    check_prompts(task, settings, source)
+    source = open_model(settings.model_name_or_path, task, settings)
     torch.manual_seed(settings.seed)
     model = source.load(settings.dtype, accelerator.device, keep_adapter=settings.use_peft)
     fresh_adapter = settings.use_peft and not source.is_adapter
-    if fresh_adapter:
-        model = with_lora(model, settings)
-    why_padded = obstacle(model) if settings.fast_path else "fast_path is off"
-    policy = Policy(model, fast=why_padded is None)
+    policy = Policy(with_lora(model, settings) if fresh_adapter else model, settings.fast_path)
     actor = Actor.of_model(task, settings, policy, source.tokenizer)
-    return Trainer(actor, policy, settings, accelerator, fresh_adapter), why_padded
+    return Trainer(actor, policy, settings, accelerator, fresh_adapter)
 
 
 def run_job(task: Task, settings: Settings) -> Run:
     display = Display()
     display.say(f"Loading {settings.model_name_or_path} ...", "dim")
-    trainer, why_padded = build_trainer(task, settings)
+    trainer = build_trainer(task, settings)
     stored = settings.model_dump(mode="json") | {"learning_rate": settings.rate}
     run = Run.create(settings.output_dir, Path(settings.task or "task").stem, stored)
-    display.begin(settings, run.path, str(trainer.policy.model.device), torch.get_num_threads(), why_padded)
+    device = f"{trainer.policy.model.device}, {torch.get_num_threads()} threads"
+    display.begin(settings, run.path, device, trainer.policy.why_padded)
 
     before = _evaluate(trainer.actor, run, "before", display) if settings.eval_episodes else None
     started = time.perf_counter()

@@ -7,13 +7,13 @@ from ..episode import Episode
 from ..scoring import Tally
 
 
-def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
+def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float | None]:
     tally = Tally.of(episodes)
     return {
         "episodes": len(episodes),
         "unscored": tally.unscored,
-        "reward/mean": fmean(tally.scores),
-        "reward/std": pstdev(tally.scores),
+        "reward/mean": fmean(tally.scores) if tally.scores else None,
+        "reward/std": pstdev(tally.scores) if tally.scores else None,
         **{f"components/{name}": mean for name, mean in tally.components.items()},
         **{f"metrics/{name}": mean for name, mean in tally.metrics.items()},
         **{f"ends/{end}": count for end, count in tally.ends.items()},

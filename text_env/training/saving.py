@@ -10,7 +10,7 @@ from ..models.policy import Policy
 
 
 def save_model(folder: Path, policy: Policy, tokenizer: Any, config: Path) -> None:
-    """Write the weights or adapter, value head, tokenizer and settings. The folder appears whole or not at all."""
+    """Write the weights, value head, tokenizer and settings. The folder appears whole or not at all."""
     partial = folder.with_name(f".{folder.name}.partial")
     policy.model.save_pretrained(partial)
     tokenizer.save_pretrained(partial)

@@ -4,6 +4,7 @@ import time
 from dataclasses import fields
 from itertools import islice
 from statistics import fmean
+from typing import Any
 
 import torch
 from accelerate import Accelerator
@@ -22,6 +23,8 @@ from .kl import KLController, Reference
 from .metrics import episode_metrics
 from .update import Update, UpdateOptions
 
+_MOST_EMPTY_STEPS = 5
+
 
 class Trainer:
     def __init__(
@@ -36,14 +39,16 @@ class Trainer:
         self.reference = Reference(policy, fresh_adapter) if settings.kl_coef else None
         self._problems = actor.task.problems("train", settings.seed)
         self._accelerator = accelerator
+        self._empty_steps = 0
         trainable = [parameter for parameter in policy.parameters() if parameter.requires_grad]
         optimizer = torch.optim.Adam(trainable, lr=settings.rate, fused=True)
         options = UpdateOptions(
             **{field.name: getattr(settings, field.name) for field in fields(UpdateOptions)}
         )
-        self.update = Update(*accelerator.prepare(policy, optimizer), accelerator, options)
+        prepared, optimizer = accelerator.prepare(policy, optimizer)
+        self.update = Update(prepared, optimizer, accelerator, options)
 
-    def step(self) -> tuple[list[Episode], dict[str, float]]:
+    def step(self) -> tuple[list[Episode], dict[str, Any]]:
         """The episodes that were played, and the step's metrics."""
         step, started = self.steps_done + 1, time.perf_counter()
         problems = list(islice(self._problems, self.settings.batch_size))
@@ -51,15 +56,22 @@ class Trainer:
             episodes = list(self.actor.play(problems, noise=step))
         played = time.perf_counter()
         learnt = self.learn(episodes)
+        self.steps_done = step
         times = {"time/rollout": played - started, "time/update": time.perf_counter() - played}
         return episodes, {"step": step} | episode_metrics(episodes) | learnt | times
 
     def learn(self, episodes: list[Episode]) -> dict[str, float]:
-        settings, step = self.settings, self.steps_done + 1
+        """Update on the episodes that have a score and a token to credit it to."""
+        settings = self.settings
         usable = [episode for episode in episodes if episode.score is not None and episode.model_segments]
-        if not usable:
+        self._empty_steps = 0 if usable else self._empty_steps + 1
+        if self._empty_steps == _MOST_EMPTY_STEPS:
             reason = episodes[0].unscored or "its prompt fills the context"
-            raise TextEnvError(f"Step {step} has no episode to train on. The first was left out: {reason}")
+            raise TextEnvError(
+                f"{_MOST_EMPTY_STEPS} steps in a row had no episode to train on. One reason: {reason}"
+            )
+        if not usable:
+            return {"replay_gap": 0.0}
         self.scores.update([episode.score for episode in usable if episode.score is not None])
         rate = settings.rate
         if settings.lr_scheduler_type == "linear":
@@ -74,10 +86,9 @@ class Trainer:
         examples = credit.make_examples(
             usable, self.scores, self.kl.value, settings.gamma, settings.lam, like
         )
-        metrics |= self.update(examples, keyed_seed(settings.seed, "minibatches", step))
+        metrics |= self.update(examples, keyed_seed(settings.seed, "minibatches", self.steps_done))
         if self.reference is not None:
             self.kl.update(metrics["kl/reference"], len(usable))
-        self.steps_done = step
         return metrics
 
     def _measure_kl(self, reference: Reference, episodes: list[Episode]) -> float:

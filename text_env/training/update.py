@@ -4,6 +4,7 @@ import random
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 import torch
 from accelerate import Accelerator
@@ -68,11 +69,10 @@ class Update:
             raise TextEnvError(
                 "No gradient of this step was finite, so none was applied. Try a lower learning rate."
             )
-        means = {key: sum(stats[key] for stats in applied) / len(applied) for key in applied and applied[0]}
-        return means | {
-            "replay_gap": history[0]["replay_gap"],
-            "skipped_updates": len(history) - len(applied),
-        }
+        keys = applied[0] if applied else {}
+        means = {key: fmean(stats[key] for stats in applied) for key in keys}
+        skipped = len(history) - len(applied)
+        return means | {"replay_gap": history[0]["replay_gap"], "skipped_updates": skipped}
 
     def backward(self, minibatch: Sequence[Example]) -> dict[str, float]:
         """Accumulate the gradient of a minibatch's mean loss. How it is packed makes no difference."""

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable
 from decimal import Context, Decimal
 from fractions import Fraction
+from itertools import accumulate
 from typing import Any
 
 MAX_CHARACTERS = 500
@@ -14,6 +15,7 @@ MAX_DIGITS = 100
 """In the numerator or denominator of any number along the way."""
 
 _TOO_LARGE = f"a number would have more than {MAX_DIGITS} digits"
+_TOO_DEEP = f"nested more than {MAX_DEPTH} deep"
 _NOT_ARITHMETIC = "use only numbers, brackets and + - * / // % **"
 
 
@@ -33,7 +35,7 @@ class SimpleCalculatorTool:
         if self.one_operation and sum(isinstance(node, ast.BinOp) for node in ast.walk(tree)) > 1:
             raise ValueError("one operation a call")
         if value.denominator == 1:
-            return str(value.numerator)
+            return f"{value.numerator}.0"  # as prompts written for the original tool show it
         return f"{Context(prec=15).divide(Decimal(value.numerator), Decimal(value.denominator)):f}"
 
 
@@ -42,18 +44,21 @@ def _parse(expression: str) -> ast.expr:
         raise ValueError(f"the expression is longer than {MAX_CHARACTERS} characters")
     if not re.fullmatch(r"[0-9.eE+\-*/%()\s]+", expression):
         raise ValueError(_NOT_ARITHMETIC)
+    if re.search(r"[0-9.)]\s*\(|[0-9.]\s+[0-9.]|\)\s*[0-9.]", expression):
+        raise ValueError("an operator is missing")
+    if max(accumulate((sign == "(") - (sign == ")") for sign in expression)) > MAX_DEPTH:
+        raise ValueError(_TOO_DEEP)
     # Each number is quoted, which keeps it exact and lets it have the leading zeros that Python refuses.
     quoted = re.sub(r"[0-9.]+(?:[eE][+-]?[0-9]+)?", r"('\g<0>')", " ".join(expression.split()))
     try:
         return ast.parse(quoted, mode="eval").body
-    except SyntaxError as error:
-        deep = "nested" in error.msg
-        raise ValueError(f"nested more than {MAX_DEPTH} deep" if deep else "not a whole expression") from None
+    except SyntaxError:
+        raise ValueError("not a whole expression") from None
 
 
 def _evaluate(node: ast.expr, depth: int) -> Fraction:
     if depth > MAX_DEPTH:
-        raise ValueError(f"nested more than {MAX_DEPTH} deep")
+        raise ValueError(_TOO_DEEP)
     match node:
         case ast.Constant(str(number)):
             value = _number(number)

@@ -2,11 +2,12 @@
 
 import random
 import re
-from collections.abc import Generator
+from collections.abc import Generator, Mapping
+from decimal import Decimal
 from functools import partial
 from typing import Literal
 
-from text_env import Call, Task
+from text_env import Call, Episode, Task
 
 from .arithmetic import SimpleCalculatorTool
 
@@ -16,27 +17,38 @@ Level = Literal["single", "chained"]
 PROMPTS: dict[Level, str] = {
     "single": """\
 What is 17-6?
-<request><SimpleCalculatorTool>17-6<call>11<response>
+
+<request><SimpleCalculatorTool>17-6<call>11.0<response>
+
 Result=11<submit>
 
-What is 8*25?
-<request><SimpleCalculatorTool>8*25<call>200<response>
-Result=200<submit>
+What is 8*5?
+
+<request><SimpleCalculatorTool>8*5<call>40.0<response>
+
+Result=40<submit>
 
 """,
     "chained": """\
 What is (17-6)*3?
-<request><SimpleCalculatorTool>17-6<call>11<response>
-<request><SimpleCalculatorTool>11*3<call>33<response>
+
+<request><SimpleCalculatorTool>17-6<call>11.0<response>
+
+<request><SimpleCalculatorTool>11*3<call>33.0<response>
+
 Result=33<submit>
 
-What is (8*25)+14?
-<request><SimpleCalculatorTool>8*25<call>200<response>
-<request><SimpleCalculatorTool>200+14<call>214<response>
-Result=214<submit>
+What is (8*5)+14?
+
+<request><SimpleCalculatorTool>8*5<call>40.0<response>
+
+<request><SimpleCalculatorTool>40+14<call>54.0<response>
+
+Result=54<submit>
 
 """,
 }
+_DEFAULTS = {"max_turns": 4, "max_new_tokens": 32, "max_tool_response": 100, "max_steps": 16}
 
 
 def task(level: Level = "single") -> Task:
@@ -45,31 +57,32 @@ def task(level: Level = "single") -> Task:
     Args:
         level: One operation, or two with a calculator that does one a call.
     """
-    chained = level == "chained"
     return Task(
-        tools=[SimpleCalculatorTool(one_operation=chained)],
+        tools=[SimpleCalculatorTool(one_operation=level == "chained")],
         data=partial(problem, level),
+        reward=right_number,
         prompt=PROMPTS[level],
         policies={"expert": expert},
-        defaults={
-            "max_turns": 3 if chained else 2,
-            "max_new_tokens": 32,
-            "max_tool_response": 100,
-            "max_steps": 14,
-        },
+        defaults=_DEFAULTS,
     )
 
 
 def problem(level: Level, seed: int) -> dict[str, str]:
     draw = random.Random(seed)
-    expression = f"{draw.randrange(50)}{draw.choice('+-*')}{draw.randrange(50)}"
+    expression = f"{draw.randrange(50)} {draw.choice('+-*')} {draw.randrange(50)}"
     if level == "chained":
-        expression = f"({expression}){draw.choice('+-*')}{draw.randrange(50)}"
+        expression = f"({expression}) {draw.choice('+-*')} {draw.randrange(50)}"
     return {"question": f"What is {expression}?", "answer": SimpleCalculatorTool()(expression)}
 
 
+def right_number(episode: Episode, row: Mapping[str, str]) -> float:
+    """1 where the episode ends in `Result=N<submit>` with the right N, however it is written."""
+    stated = re.search(r"Result\s*=\s*(-?[0-9]+(\.[0-9]+)?)\s*$", episode.answer or "")
+    return float(stated is not None and Decimal(stated[1]) == Decimal(row["answer"]))
+
+
 def expert(question: str) -> Generator[Call, str, str]:
-    value, *steps = re.findall(r"[-+*]?\d+", question)
+    value, *steps = re.findall(r"[-+*]?\d+", question.replace(" ", ""))
     for step in steps:
-        value = yield Call("SimpleCalculatorTool", value + step)
+        value = (yield Call("SimpleCalculatorTool", value + step)).removesuffix(".0")
     return f"Result={value}"

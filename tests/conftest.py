@@ -1,0 +1,31 @@
+import pytest
+from hypothesis import settings
+from transformers import AutoTokenizer
+
+from tests import tiny
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=150, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session")
+def gpt2_tokenizer():
+    return AutoTokenizer.from_pretrained("openai-community/gpt2")
+
+
+@pytest.fixture(scope="session")
+def toy_model(tmp_path_factory):
+    """A folder with a random model whose few tokens spell the toy task's moves."""
+    return tiny.save(tmp_path_factory.mktemp("toy"), "llama", tiny.toy_tokenizer(), spread=0.02)
+
+
+@pytest.fixture(scope="session")
+def text_model(tmp_path_factory, gpt2_tokenizer):
+    """A folder with a random model that has a real tokenizer, and a window of 256."""
+    return tiny.save(tmp_path_factory.mktemp("text"), "gpt2", gpt2_tokenizer)
+
+
+@pytest.fixture
+def in_tmp(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return tmp_path

@@ -1,0 +1,45 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from text_env.models.grouping import group
+from text_env.models.prefix_tree import PrefixTree
+
+SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8), min_size=1, max_size=8)
+
+
+def prefixes(sequences):
+    return {tuple(sequence[:stop]) for sequence in sequences for stop in range(1, len(sequence) + 1)}
+
+
+@given(SEQUENCES, st.integers(1, 9), st.booleans())
+def test_each_distinct_token_is_one_node_that_sees_exactly_its_own_prefix(sequences, chunk, backwards):
+    tree = PrefixTree()
+    paths = [tree.insert(sequence) for sequence in sequences]
+    assert len(tree) == len(prefixes(sequences))
+    seen = {}
+    for start in sorted(range(0, len(tree), chunk), reverse=backwards):
+        rows = tree.visibility(start, min(start + chunk, len(tree)))
+        seen.update((node, row.nonzero()[0].tolist()) for node, row in enumerate(rows, start))
+    for sequence, path in zip(sequences, paths, strict=True):
+        assert [tree.tokens[node] for node in path] == sequence
+        assert [tree.positions[node] for node in path] == list(range(len(sequence)))
+        assert [seen[node] for node in path] == [path[: stop + 1] for stop in range(len(path))]
+        assert tree.find([*sequence, 9, 0]) == path
+
+
+@given(SEQUENCES, st.integers(1, 30), st.booleans(), st.integers(0, 3))
+def test_groups_hold_each_sequence_once_and_only_a_lone_one_passes_the_budget(
+    sequences, budget, as_tree, growth
+):
+    groups = group(sequences, budget, as_tree, growth)
+    assert sorted(index for members in groups for index in members) == list(range(len(sequences)))
+    for members in groups:
+        own = [sequences[index] for index in members]
+        tokens = len(prefixes(own)) if as_tree else len(own) * max(map(len, own))
+        assert len(own) == 1 or tokens + growth * len(own) <= budget
+
+
+def test_a_shared_prefix_is_paid_for_once():
+    sequences = [[*range(100), last] for last in range(10)]
+    assert len(group(sequences, 110, as_tree=True)) == 1
+    assert len(group(sequences, 110, as_tree=False)) == 10

@@ -1,0 +1,62 @@
+from pathlib import Path
+
+import pytest
+
+from text_env import TextEnvError
+from text_env.settings import Settings, read_yaml, resolve
+
+ROOT = Path(__file__).parents[1]
+CLEAN = "# naïve\nlearning_rate: 1e-5\ntask_args:\n  level: chained\n"
+
+
+def from_file(tmp_path, content):
+    (tmp_path / "config.yaml").write_bytes(content)
+    return resolve(Settings, read_yaml(tmp_path / "config.yaml"))[1]
+
+
+def test_flags_beat_the_file_which_beats_the_tasks_defaults():
+    _, settings = resolve(Settings, {"max_turns": 5, "max_steps": 6}, {"max_steps": "7"})
+    assert (settings.max_new_tokens, settings.max_turns, settings.max_steps) == (32, 5, 7)
+
+
+def test_options_for_one_task_do_not_pass_to_another():
+    file = {"task": "calculator", "task_args": {"level": "chained"}}
+    assert resolve(Settings, file, {"task": "calculator"})[1].task_args == {"level": "chained"}
+    assert resolve(Settings, file, {"task": ROOT / "tests/tiny.py"})[1].task_args == {}
+
+
+@pytest.mark.parametrize(
+    "content",
+    [CLEAN.encode(), CLEAN.encode("utf-8-sig"), CLEAN.encode("utf-16"), CLEAN.replace("\n", "\r\n").encode()],
+    ids=["clean", "bom", "utf-16", "crlf"],
+)
+def test_a_file_as_people_save_it_gives_the_same_settings(tmp_path, content):
+    settings = from_file(tmp_path, content)
+    assert (settings.learning_rate, settings.task_args) == (1e-5, {"level": "chained"})
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        (b"learning_rat: 1", "Did you mean 'learning_rate'"),
+        (b"seed: 1\nseed: 2", "'seed' twice.*line 2"),
+        (b"task_args:\n  level: single\n  level: chained", "'level' twice.*line 3"),
+        (b"seed: 1\n\tmax_steps: 2", "not valid YAML.*line 2"),
+        (b"seed=1", "name: value"),
+        (b"max_steps: 2.5", "2.5 for max_steps"),
+        (b"top_k: off", "true or false"),
+        (b"learning_rate: .nan", "finite"),
+        (b"learning_rate: 0,001", "0,001"),
+        (b"task_args: chained", "must map"),
+        (b"task: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        (b"kl_target: 6", "kl_coef"),
+    ],
+)
+def test_a_wrong_file_names_its_fault(tmp_path, content, cause):
+    with pytest.raises(TextEnvError, match=cause):
+        from_file(tmp_path, content)
+
+
+@pytest.mark.parametrize("recipe", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
+def test_every_recipe_is_valid(recipe):
+    assert resolve(Settings, read_yaml(recipe))[1] != resolve(Settings)[1]
