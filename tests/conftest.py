@@ -16,7 +16,7 @@ def gpt2_tokenizer():
 @pytest.fixture(scope="session")
 def toy_model(tmp_path_factory):
     """A folder with a random model whose few tokens spell the toy task's moves."""
-    return tiny.save(tmp_path_factory.mktemp("toy"), "llama", tiny.toy_tokenizer(), spread=0.02)
+    return tiny.save(tmp_path_factory.mktemp("toy"), "llama", tiny.toy_tokenizer(), spread=0.1)
 
 
 @pytest.fixture(scope="session")

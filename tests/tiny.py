@@ -29,7 +29,7 @@ ARCHITECTURES = {
         "linear_num_key_heads": 2,
         "linear_num_value_heads": 4,
     },
-    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4, "tie_word_embeddings": False},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
 }
 FAST = ["gpt2", "llama", "qwen3"]
@@ -62,7 +62,7 @@ def toy_tokenizer():
 
 
 class Guess(Simulation):
-    """Only a model that calls the tool and reads its result can beat one half."""
+    """Only a model that calls the tool and reads its result wins more than half the time."""
 
     def __init__(self, prize: float = 1.0):
         self.prize = prize
@@ -76,11 +76,11 @@ class Guess(Simulation):
         return self.colour
 
     def finish(self, episode):
-        return self.prize * (episode.answer or "").endswith(self.colour)
+        return self.prize * (bool(episode.calls) and episode.answer == self.colour)
 
 
 def toy_task(simulation=Guess):
-    defaults = {"max_turns": 2, "max_new_tokens": 2, "use_peft": False, "learning_rate": 3e-3}
+    defaults = {"max_turns": 2, "max_new_tokens": 1, "use_peft": False, "learning_rate": 2e-3}
     return Task(simulation=simulation, prompt="", defaults=defaults | {"max_steps": 2, "eval_episodes": 0})
 
 

@@ -3,6 +3,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 
 from tests import tiny
+from text_env import TextEnvError
 from text_env.models import policy as policy_module
 from text_env.models.policy import Context, Policy
 
@@ -68,12 +69,23 @@ def test_a_soft_cap_is_noticed_while_the_logits_are_still_small():
     assert "caps" in Policy(model).why_padded
 
 
-def test_a_model_that_ignores_position_ids_fails_the_probe():
-    model = tiny.model("gpt2")
-    model.transformer.register_forward_pre_hook(
-        lambda module, args, kwargs: (args, kwargs | {"position_ids": None}), with_kwargs=True
-    )
+def test_a_model_that_drops_a_custom_mask_fails_the_probe():
+    def drop(module, args, kwargs):
+        custom = kwargs["attention_mask"] is not None and kwargs["attention_mask"].ndim == 4
+        return args, kwargs | ({"attention_mask": None} if custom else {})
+
+    model = tiny.model("llama")
+    model.model.register_forward_pre_hook(drop, with_kwargs=True)
     assert "own forward" in Policy(model).why_padded
+
+
+def test_a_model_that_neither_path_samples_correctly_is_refused():
+    model = tiny.model("granite")
+    model.model.register_forward_pre_hook(
+        lambda module, args, kwargs: (args, kwargs | {"attention_mask": None}), with_kwargs=True
+    )
+    with pytest.raises(TextEnvError, match="Cannot sample from granite models"):
+        Policy(model)
 
 
 @pytest.mark.parametrize("architecture", tiny.ARCHITECTURES)

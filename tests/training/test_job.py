@@ -48,7 +48,7 @@ def test_a_tiny_model_learns_to_call_a_tool_and_use_its_result(toy_model, prize,
 def test_neither_the_scale_nor_the_offset_of_rewards_changes_the_advantages(toy_model):
     def advantages(scale, offset):
         task = scored_by(lambda self, episode: scale * tiny.Guess.finish(self, episode) + offset)
-        trainer = trainer_of(toy_model, task, kl_coef=0.05)
+        trainer = trainer_of(toy_model, task, kl_coef=0.05, batch_size=256, mini_batch_size=128)
         return [a for _ in range(3) for episode in trainer.step()[0] for a in sampled(episode, "advantages")]
 
     plain = advantages(1, 0)
@@ -112,7 +112,7 @@ def test_the_run_folder_holds_what_the_contract_says(toy_model):
     assert run.config["format_version"] == 1
     assert run.config["versions"]["torch"] == torch.__version__
     lines = [json.loads(line) for line in Path("out/metrics.jsonl").read_text().splitlines()]
-    assert [(line["step"], line["learning_rate"]) for line in lines] == [(1, 3e-3), (2, 1.5e-3)]
+    assert [(line["step"], line["learning_rate"]) for line in lines] == [(1, 2e-3), (2, 1e-3)]
     assert {"reward/mean", "replay_gap", "time/rollout", "time/update"} <= lines[0].keys()
     assert sum(episode.score for episode in run.episodes("step-000002")) / 16 == lines[1]["reward/mean"]
     with pytest.raises(TextEnvError, match="already exists"):

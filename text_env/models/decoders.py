@@ -121,7 +121,9 @@ class PaddedDecoder:
         self._rows = [self._rows[row] for row in rows]
         ids = torch.zeros_like(self._mask[:, :1])
         ids[self._rows, 0] = torch.tensor(tokens, device=ids.device)
-        self._mask = torch.cat([self._mask, torch.ones_like(ids)], dim=1)
+        # A model with no attention layer, such as Mamba, takes a mask of the new tokens alone.
+        earlier = [] if all(self._cache.is_linear) else [self._mask]
+        self._mask = torch.cat([*earlier, torch.ones_like(ids)], dim=1)
         self._positions = self._positions[:, -1:].clone()
         self._positions[self._rows] += 1
         return self._compute(ids)

@@ -1,19 +1,30 @@
-"""Whether a model can take the fast path."""
+"""Which path a model takes, found by holding each against the model's own forward pass."""
 
 import torch
+from torch import Tensor
 from transformers import DynamicCache, DynamicLayer
 
+from ..errors import TextEnvError
 from . import passes
-from .decoders import TreeDecoder
+from .decoders import PaddedDecoder, TreeDecoder
 from .passes import Model
 
 # Ragged, with a shared prefix, and branches that lie apart in the tree. Small ids fit any vocabulary.
 _PROBE = [[5, 9, 4, 7, 3, 8, 6], [5, 9, 4, 6], [3, 8], [5, 9, 7, 7, 4]]
 
 
-def obstacle(model: Model) -> str | None:
-    """Why the model must take the padded path; None if it need not."""
+@torch.no_grad()
+def why_padded(model: Model, fast_path: bool) -> str | None:
+    """Why the model takes the padded path; None if it takes the fast one."""
     model.eval()
+    reason = _obstacle(model) if fast_path else "fast_path is off"
+    # There is no third path to fall back on, so only a gross difference counts here.
+    if reason and (fault := _fault(model, PaddedDecoder(model), tolerance=1e-2)):
+        raise TextEnvError(f"Cannot sample from {model.config.model_type} models: a padded batch {fault}.")
+    return reason
+
+
+def _obstacle(model: Model) -> str | None:
     for layer in DynamicCache(config=model.config).layers:
         # A short probe cannot show a window, which a tree's mask would override.
         if getattr(layer, "is_sliding", False):
@@ -22,29 +33,32 @@ def obstacle(model: Model) -> str | None:
             return "it has recurrent layers, or others that keep more than keys and values"
     if not model.is_backend_compatible():
         return "its attention layers may not honour a custom mask"
-    try:
-        with torch.no_grad():
-            return _mismatch(model)
-    except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
-        if isinstance(error, torch.OutOfMemoryError):
-            raise
-        return f"it does not take a tree of tokens ({type(error).__name__}: {error})"
-
-
-def _mismatch(model: Model) -> str | None:
-    decoder = TreeDecoder(model, budget=64)
-    decoder.start([row[:-1] for row in _PROBE], room=len(_PROBE))
-    fast, hidden = decoder.advance(range(len(_PROBE)), [row[-1] for row in _PROBE])
+    ids = torch.tensor(_PROBE[:1], device=model.device)
     # Magnified, as a soft cap barely touches small logits, and training makes them large.
-    if not _close(passes.head_logits(model, 100 * hidden), passes.own_logits(model, 100 * hidden), model):
+    hidden = 100 * passes.hidden_states(model, input_ids=ids, use_cache=False)[0]
+    if not _close(passes.head_logits(model, hidden), passes.own_logits(model, hidden), model, 1e-4):
         return "it caps or scales its logits after the LM head"
+    fault = _fault(model, TreeDecoder(model, budget=64), tolerance=1e-4)
+    return fault and f"a tree of tokens {fault}"
+
+
+def _fault(model: Model, decoder: TreeDecoder | PaddedDecoder, tolerance: float) -> str | None:
+    try:
+        decoder.start([row[:-1] for row in _PROBE], room=len(_PROBE))
+        ours, _ = decoder.advance(range(len(_PROBE)), [row[-1] for row in _PROBE])
+    except torch.OutOfMemoryError:
+        raise
+    except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
+        return f"raises {type(error).__name__}: {error}"
     ids, mask = passes.padded(_PROBE, "right", model.device)
     own = model(input_ids=ids, attention_mask=mask, use_cache=False).logits
-    if not _close(fast, own[range(len(_PROBE)), mask.sum(-1) - 1], model):
-        return "a tree of tokens does not give the logits of its own forward pass"
-    return None
+    if not own.isfinite().all():
+        raise TextEnvError("The model's logits are not finite, so its weights are damaged.")
+    if _close(ours, own[range(len(_PROBE)), mask.sum(-1) - 1], model, tolerance):
+        return None
+    return "does not give the logits of the model's own forward pass"
 
 
-def _close(ours: torch.Tensor, theirs: torch.Tensor, model: Model) -> bool:
-    tolerance = max(1e-4, 8 * torch.finfo(model.dtype).eps)
+def _close(ours: Tensor, theirs: Tensor, model: Model, tolerance: float) -> bool:
+    tolerance = max(tolerance, 8 * torch.finfo(model.dtype).eps)
     return bool((ours - theirs).abs().max() <= tolerance * theirs.abs().max())

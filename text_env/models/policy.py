@@ -12,7 +12,7 @@ from . import passes
 from .grouping import group
 from .onednn import use_onednn
 from .passes import Model
-from .path import obstacle
+from .path import why_padded
 from .prefix_tree import PrefixTree
 
 LOGITS_AT_ONCE = 2**24  # numbers, so 64 MB in float32
@@ -53,7 +53,7 @@ class Policy(nn.Module):
         self.model = model
         if fast_path:
             use_onednn(model)
-        self.why_padded = obstacle(model) if fast_path else "fast_path is off"
+        self.why_padded = why_padded(model, fast_path)
         self.window = window_of(model.config)
         self._vocabulary, width = model.get_output_embeddings().weight.shape
         dtype = torch.promote_types(model.dtype, torch.float32)

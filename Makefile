@@ -1,0 +1,29 @@
+# Each target sets up .venv first. Pass flags with ARGS: make train ARGS="--seed 1"
+PYTHON ?= $(if $(filter Windows_NT,$(OS)),python,python3)
+BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+
+.PHONY: train test benchmark
+
+# The launcher's flags state its defaults, which it would warn about. --quiet drops its own traceback.
+train: .venv/installed
+	$(BIN)/accelerate launch --quiet --num_processes 1 --num_machines 1 --mixed_precision no \
+		--dynamo_backend no ppo_train.py $(ARGS)
+
+test: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/pytest $(ARGS)
+
+benchmark: .venv/installed .venv-trl/installed
+	$(BIN)/python -m benchmarks.ppo_step --trl_python $(subst .venv,.venv-trl,$(BIN))/python $(ARGS)
+
+.venv/installed: requirements.txt pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install -r requirements.txt -e .
+	echo installed > $@
+
+.venv-trl/installed: benchmarks/requirements-trl.txt
+	$(PYTHON) -m venv .venv-trl
+	$(subst .venv,.venv-trl,$(BIN))/python -m pip install -r $<
+	echo installed > $@
