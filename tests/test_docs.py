@@ -6,7 +6,9 @@ import pytest
 
 from text_env.cli.main import main
 
-EXAMPLES = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/tasks.md").read_text("utf-8"), re.S)
+EXAMPLES = re.findall(
+    r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/tasks.md").read_text("utf-8"), re.S
+)
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=["questions", "simulation"])

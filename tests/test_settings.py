@@ -49,6 +49,7 @@ def test_a_file_as_people_save_it_gives_the_same_settings(tmp_path, content):
         (b"learning_rate: 0,001", "0,001"),
         (b"task_args: chained", "must map"),
         (b"task: !!python/object/apply:os.getcwd []", "not valid YAML"),
+        (b"dtype: bfloat16\nuse_peft: false", "use LoRA"),
         (b"kl_target: 6", "kl_coef"),
     ],
 )

@@ -29,10 +29,27 @@ _TREND_WIDTH = 40
 class Display:
     def __init__(self, stderr: bool = False) -> None:
         self.console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+        self._noticed: set[str] = set()
 
     def say(self, text: str, style: str = "") -> None:
         # Soft wrapping leaves a command or a path in one piece, to be copied.
         self.console.print(Text(printable(text), style), soft_wrap=True)
+
+    def notice(self, episodes: Sequence[Episode]) -> None:
+        """Say once what may be a fault of the task, since counts alone would hide it."""
+        notes = {
+            f"tool {call.name}": f"The first failure of {call.name}: {call.result}"
+            for episode in reversed(episodes)
+            for call in reversed(episode.calls)
+            if call.error in ("exception", "timeout")
+        }
+        if not any(episode.rewards or episode.unscored for episode in episodes):
+            notes["rewards"] = (
+                "No episode of this step was given a reward. Does the simulation define `finish`?"
+            )
+        for key in notes.keys() - self._noticed:
+            self.say(notes[key], "yellow")
+        self._noticed.update(notes)
 
     def track(self, items: Iterable[Item], total: int, text: str) -> Iterator[Item]:
         if not self.console.is_interactive:

@@ -72,9 +72,9 @@ def _opponent(name: str, task: Task, settings: PlaySettings, stored: Mapping[str
     if name in task.policies:
         return Actor.of_script(task, settings, name)
     if Path(name).is_dir():
-        return _final(name)
+        return _final(name) if Path(name, "config.yaml").exists() else name
     error = unknown("opponent", name, ["start", *task.policies])
-    raise TextEnvError(f"{error} --against also takes a run folder.")
+    raise TextEnvError(f"{error} --against also takes the folder of a run or a model.")
 
 
 def _play(player: Actor | str, task: Task, settings: PlaySettings, display: Display) -> Tally:

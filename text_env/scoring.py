@@ -21,6 +21,7 @@ class Tally:
     ends: Counter[str] = field(default_factory=Counter)
     errors: Counter[str] = field(default_factory=Counter)
     calls: int = 0
+    _unscored: str | None = None
     _components: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     _metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
@@ -35,6 +36,7 @@ class Tally:
         self.results.append((episode.problem, episode.score))
         self.ends[str(episode.end)] += 1
         self.errors.update(call.error for call in episode.calls if call.error)
+        self._unscored = self._unscored or episode.unscored
         self.calls += len(episode.calls)
         for name, value in episode.metrics.items():
             self._metrics[name].append(value)
@@ -63,7 +65,9 @@ class Tally:
     def summary(self) -> dict[str, Any]:
         """The object that `eval --json` prints."""
         if not self.scores:
-            raise TextEnvError(f"All {len(self.results)} episodes were unscored, so there is no mean.")
+            raise TextEnvError(
+                f"All {len(self.results)} episodes were unscored. One reason: {self._unscored}"
+            )
         by_problem = _by_problem(self.results)
         passes = set(self.scores) <= {0, 1}
         return {

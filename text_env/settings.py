@@ -100,6 +100,8 @@ class Settings(PlaySettings):
             raise ValueError("PPO learns from sampled tokens, so temperature must be above 0")
         if self.kl_target is not None and self.kl_coef == 0:
             raise ValueError("kl_target adapts kl_coef, which must then start above 0")
+        if self.dtype == "bfloat16" and not self.use_peft:
+            raise ValueError("bfloat16 weights would round most updates away: use LoRA, or float32")
         return self
 
     @property

@@ -1,10 +1,12 @@
 import re
 import sys
+from enum import Enum
 from typing import Literal
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import BaseModel
 
 from text_env import Call
 from text_env.dialects.request_call import RequestCall
@@ -73,12 +75,24 @@ def test_parsing_is_a_fixed_number_of_linear_scans(unit):
     assert operations(unit * 200_000) == operations(unit) == ["partition"] * 4
 
 
+class Gear(Enum):
+    LOW = "1"
+    HIGH = "2"
+
+
+class Place(BaseModel):
+    x: float
+
+
 def text_tool(query): ...
 def number_tool(litres: int): ...
 def list_tool(items: list[int]): ...
 def optional_tool(query: str, limit: int = 3): ...
 def pair_tool(city: str, unit: Literal["km", "mi"]): ...
 def bare_tool(): ...
+def default_tool(count: int = 5): ...
+def rich_tool(gear: Gear, place: Place, limit: int | None = None): ...
+def enum_tool(gear: Gear): ...
 
 
 @pytest.mark.parametrize(
@@ -93,6 +107,8 @@ def bare_tool(): ...
         (optional_tool, '{"query": "a", "limit": 1}', {"query": "a", "limit": 1}),
         (pair_tool, '{"city": "Oslo", "unit": "km"}', {"city": "Oslo", "unit": "km"}),
         (bare_tool, "anything", {}),
+        (default_tool, " ", {}),
+        (enum_tool, "1", {"gear": "1"}),
     ],
 )
 def test_a_query_becomes_arguments_which_are_written_back(function, query, arguments):
@@ -114,7 +130,8 @@ def test_hostile_json_is_bad_arguments(query):
 
 def test_the_examples_in_default_instructions_are_valid_calls():
     tools = {
-        f.__name__: wrap(f, f.__name__) for f in (text_tool, number_tool, list_tool, pair_tool, bare_tool)
+        f.__name__: wrap(f, f.__name__)
+        for f in (text_tool, number_tool, list_tool, pair_tool, bare_tool, rich_tool, enum_tool)
     }
     calls = [
         parsed for line in DIALECT.instructions(tools, None).splitlines() if (parsed := DIALECT.parse(line))

@@ -4,7 +4,7 @@ import pytest
 
 from tests.scripts import play
 from tests.tiny import Guess
-from text_env import Task, TextEnvError
+from text_env import Task, TextEnvError, tool
 
 SPLITS = ("train", "validation", "test")
 
@@ -67,6 +67,7 @@ def test_the_default_reward_wants_the_exact_answer_submitted(turn, score):
     ("arguments", "cause"),
     [
         ({}, "either `simulation` or `data`"),
+        ({"simulation": Guess, "prompt": ["Hi"]}, "must be text"),
         ({"simulation": Guess()}, "not an instance"),
         ({"simulation": Guess, "reward": len}, "`finish`"),
         ({"data": [*rows(2), {"question": "Q", "anwser": 1}]}, r"data\[2\] has no 'answer'.*anwser"),
@@ -78,3 +79,16 @@ def test_the_default_reward_wants_the_exact_answer_submitted(turn, score):
 def test_a_wrong_task_names_its_fault(arguments, cause):
     with pytest.raises(TextEnvError, match=cause):
         Task(**arguments)
+
+
+def test_a_data_function_that_ignores_its_seed_is_refused():
+    fresh = iter(rows(999))
+    with pytest.raises(TextEnvError, match="depend on its seed alone"):
+        asked(Task(data=lambda seed: next(fresh)), "test")
+
+
+def test_a_tool_cannot_take_the_name_of_a_method_that_the_loop_calls():
+    with pytest.raises(TextEnvError, match="cannot be named 'close'"):
+
+        @tool
+        def close(self): ...

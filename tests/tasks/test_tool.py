@@ -1,6 +1,8 @@
 from functools import partial
+from typing import Annotated
 
 import pytest
+from pydantic import AfterValidator, Field
 
 from text_env import TextEnvError
 from text_env.tasks.tool import BadArguments, by_name, wrap
@@ -62,3 +64,19 @@ def test_a_list_is_keyed_by_function_or_class_name():
 def test_tools_without_distinct_names_are_refused(tools):
     with pytest.raises(TextEnvError, match=r"dict"):
         by_name(tools)
+
+
+def test_pydantic_fields_and_validators_apply_and_the_return_hint_is_not_read():
+    def order(
+        item: Annotated[str, AfterValidator({"tea": "Tea"}.__getitem__)],
+        count: int = Field(2, ge=0, description="Cups."),
+    ) -> "OnlyForTypeCheckers":  # noqa: F821
+        return item, count
+
+    tool = wrap(order, "order")
+    assert tool.bind({"item": "tea"})() == ("Tea", 2)
+    assert tool.schema["properties"]["count"]["description"] == "Cups."
+    with pytest.raises(BadArguments, match="greater than or equal to 0"):
+        tool.bind({"item": "tea", "count": -1})
+    with pytest.raises(BadArguments, match="KeyError: 'gin'"):
+        tool.bind({"item": "gin"})

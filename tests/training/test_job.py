@@ -8,7 +8,7 @@ from peft import AutoPeftModelForCausalLM
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests import tiny
-from text_env import TextEnvError, Unscored, train
+from text_env import Outcome, Simulation, TextEnvError, Unscored, train
 from text_env.models.policy import Policy
 from text_env.runs.folder import Run
 from text_env.settings import Settings, resolve
@@ -147,3 +147,26 @@ def test_bfloat16_weights_train_with_lora(tmp_path, architecture):
     _, metrics = trainer_of(model, dtype="bfloat16", use_peft=True).step()
     assert metrics["grad_norm"] > 0
     assert metrics["replay_gap"] < 0.05
+
+
+def test_lora_settings_are_never_ignored(toy_model):
+    with pytest.raises(TextEnvError, match="Did you mean 'v_proj'"):
+        trainer_of(toy_model, use_peft=True, lora_target_modules=["q_proj", "v_prj"])
+    run = train(tiny.task, model_name_or_path=toy_model, use_peft=True, lora_r=2)
+    assert trainer_of(run.final, use_peft=True).settings.lora_r == 2
+    with pytest.raises(TextEnvError, match="has lora_r 2"):
+        trainer_of(run.final, use_peft=True, lora_r=4)
+
+
+def test_a_failing_tool_and_a_missing_reward_are_each_pointed_out_once(toy_model, capsys):
+    broken = type("Guess", (tiny.Guess,), {"peek": lambda self: self.color, "finish": Simulation.finish})
+    train(tiny.toy_task(broken), model_name_or_path=toy_model, batch_size=64)
+    output = capsys.readouterr().out
+    assert output.count("first failure of peek: Tool error: 'Guess' object has no attribute 'color'") == 1
+    assert output.count("Does the simulation define `finish`?") == 1
+
+
+def test_an_empty_context_is_an_error(toy_model):
+    wiping = type("Guess", (tiny.Guess,), {"peek": lambda self: Outcome(new_context="")})
+    with pytest.raises(TextEnvError, match="context is empty"):
+        trainer_of(toy_model, tiny.toy_task(wiping), batch_size=64).step()

@@ -43,7 +43,7 @@ class RequestCall:
     def arguments(self, tool: Tool, query: str) -> dict[str, Any]:
         """A query is a tool's one argument, or a JSON object of several."""
         names = tool.parameters
-        if not names:
+        if not names or not (tool.required or query.strip()):
             return {}
         if len(names) == 1 and tool.takes_text(names[0]):
             return {names[0]: query}
@@ -74,12 +74,11 @@ class RequestCall:
         for name, tool in tools.items():
             properties = tool.schema["properties"]
             lines.append(f"{name}: {tool.description}".removesuffix(": "))
-            lines += [
-                f"  {key}: {about['description']}"
-                for key, about in properties.items()
-                if "description" in about
-            ]
-            example = Call(name, {key: _example(key, about) for key, about in properties.items()})
+            for key, about in properties.items():
+                choices = [str(value) for kind in tool.kinds(key) for value in kind.get("enum", ())]
+                notes = about.get("description", ""), f"One of: {', '.join(choices)}." if choices else ""
+                lines += [f"  {key}: {note}" for note in notes if note]
+            example = Call(name, {key: _example(key, tool.kinds(key)[0]) for key in properties})
             lines += [f"Example: {self.write_call(example, tool)}", ""]
         if answer is not None:
             lines += [f"End with your answer: {self.write_answer(answer)}", ""]
@@ -87,5 +86,8 @@ class RequestCall:
 
 
 def _example(name: str, schema: Mapping[str, Any]) -> Any:
-    by_type = {"integer": 1, "number": 1.5, "boolean": True, "array": [], "object": {}}
-    return schema["enum"][0] if "enum" in schema else by_type.get(schema.get("type", ""), name)
+    if "enum" in schema or "const" in schema:
+        return schema["enum"][0] if "enum" in schema else schema["const"]
+    fields = {key: _example(key, about) for key, about in schema.get("properties", {}).items()}
+    by_type = {"integer": 1, "number": 1.5, "boolean": True, "array": [], "object": fields}
+    return by_type.get(schema.get("type", ""), name)

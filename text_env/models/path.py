@@ -10,7 +10,7 @@ from .decoders import PaddedDecoder, TreeDecoder
 from .passes import Model
 
 # Ragged, with a shared prefix, and branches that lie apart in the tree. Small ids fit any vocabulary.
-_PROBE = [[5, 9, 4, 7, 3, 8, 6], [5, 9, 4, 6], [3, 8], [5, 9, 7, 7, 4]]
+_PROBE = [[5, 2, 4, 7, 3, 1, 6], [5, 2, 4, 6], [3, 1], [5, 2, 7, 7, 4]]
 
 
 @torch.no_grad()

@@ -8,6 +8,7 @@ import torch
 
 from ..codec import Codec
 from ..dialects.request_call import RequestCall
+from ..errors import TextEnvError
 from ..history import Segment
 from ..models.decoders import PaddedDecoder, TreeDecoder
 from ..models.grouping import group
@@ -73,6 +74,8 @@ class LocalSampler(Sampler):
         drafts = []
         for play in plays:
             context = play.history.token_ids
+            if not context:
+                raise TextEnvError("A context is empty, so the model has nothing to continue.")
             room = self.max_new_tokens if max_length is None else max_length - len(context)
             drafts.append(_Draft(play, context, min(room, self.max_new_tokens)))
         contexts = [draft.context for draft in drafts]

@@ -6,7 +6,7 @@ from weakref import WeakKeyDictionary
 from ..codec import Codec
 from ..dialects.request_call import RequestCall
 from ..episode import Call
-from ..errors import users_code
+from ..errors import TextEnvError, users_code
 from ..history import Segment
 from ..tasks.play import Play
 from ..tasks.task import ScriptedPolicy
@@ -30,6 +30,8 @@ class ScriptedSampler(Sampler):
         try:
             if play not in self._scripts:
                 self._scripts[play] = self._policy(play.opening)
+                if not isinstance(self._scripts[play], Generator):
+                    raise TextEnvError("A scripted policy must be a generator: it yields its calls.")
                 move = next(self._scripts[play])
             else:
                 # As for a model, a wipe replaces the result with the new context's text.

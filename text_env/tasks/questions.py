@@ -77,6 +77,11 @@ class GeneratedQuestions:
             seed = keyed_seed(order, draw) % 2**31
             question = _question(self.row(seed))
             if split_of(question) == split and keyed_seed(question) not in seen:
+                if _question(self.row(seed)) != question:  # the splits would leak into each other
+                    raise TextEnvError(
+                        f"data({seed}) gave two different questions. It must depend on its seed alone: "
+                        "draw from random.Random(seed)."
+                    )
                 seen.add(keyed_seed(question))
                 last_new = draw
                 yield seed

@@ -56,6 +56,10 @@ class Simulation:
 
 def tool(method: Method) -> Method:
     """Let the model call this method of a simulation."""
+    if method.__name__ in vars(Simulation):
+        raise TextEnvError(
+            f"A tool cannot be named '{method.__name__}', as text-env calls that method itself."
+        )
     method.is_tool = True  # type: ignore[attr-defined]
     return method
 

@@ -55,6 +55,8 @@ class Task:
             raise TextEnvError("`simulation` is the class, not an instance: each episode makes its own.")
         if simulation is not None and reward is not None:
             raise TextEnvError("A simulation is scored by its `finish` method, so it takes no `reward`.")
+        if not isinstance(prompt, str | None):
+            raise TextEnvError(f"`prompt` must be text, but is {prompt!r:.80}.")
         self.simulation = simulation
         self.prompt = prompt
         self.policies = dict(policies or {})

@@ -5,10 +5,12 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from inspect import Parameter
-from typing import Any
+from types import SimpleNamespace
+from typing import Annotated, Any, get_type_hints
 
 import docstring_parser
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, create_model
+from pydantic.fields import FieldInfo
 
 from ..errors import TextEnvError, users_code
 
@@ -38,11 +40,16 @@ class Tool:
     def required(self) -> list[str]:
         return list(self.schema.get("required", ()))
 
+    def kinds(self, parameter: str) -> list[dict[str, Any]]:
+        """The schema of each type that a parameter may have."""
+        about, named = self.schema["properties"][parameter], self.schema.get("$defs", {})
+        return [
+            named.get(kind.get("$ref", "").rpartition("/")[2], kind) for kind in about.get("anyOf", [about])
+        ]
+
     def takes_text(self, parameter: str) -> bool:
         """Whether a parameter is a string or has no hint, so that it gets a query untouched."""
-        about = self.schema["properties"][parameter]
-        kinds = about.get("anyOf", [about])
-        return any(kind.get("type", "string") == "string" and "$ref" not in kind for kind in kinds)
+        return any(kind.get("type", "string") == "string" for kind in self.kinds(parameter))
 
     def bind(self, arguments: Mapping[str, Any]) -> Callable[[], Any]:
         """Validate and coerce the arguments; return the call, ready to run."""
@@ -51,6 +58,8 @@ class Tool:
         except ValidationError as error:
             faults = (f"{'.'.join(map(str, fault['loc']))}: {fault['msg']}" for fault in error.errors())
             raise BadArguments("; ".join(faults)) from None
+        except Exception as error:  # from a validator of the tool's own
+            raise BadArguments(f"{type(error).__name__}: {error}") from error
         values = dict(zip(self.parameters, (value for _, value in valid), strict=True))
         positional = [p.name for p in self.signature.parameters.values() if p.kind is p.POSITIONAL_ONLY]
         return partial(self.function, *[values.pop(name) for name in positional], **values)
@@ -63,15 +72,10 @@ def wrap(function: Function, name: str) -> Tool:
         parameters = _parameters(function)
         docstring = docstring_parser.parse(inspect.getdoc(_unwrapped(function)) or "")
         about = {parameter.arg_name: parameter.description for parameter in docstring.params}
-        # Aliases let a parameter have a name that pydantic keeps for itself, such as `json`.
-        fields: dict[str, Any] = {
-            f"field_{index}": (
-                Any if p.annotation is p.empty else p.annotation,
-                Field(
-                    ... if p.default is p.empty else p.default, alias=p.name, description=about.get(p.name)
-                ),
-            )
-            for index, p in enumerate(parameters)
+        hints = _hints(function, parameters)
+        fields = {
+            f"field_{i}": _field(p, hints.get(p.name, Any), about.get(p.name))
+            for i, p in enumerate(parameters)
         }
         config = ConfigDict(extra="forbid", coerce_numbers_to_str=True, allow_inf_nan=False)
         validator = create_model(name, __config__=config, **fields)
@@ -99,9 +103,27 @@ def _unwrapped(function: Function) -> Function:
     return function.func if isinstance(function, partial) else function
 
 
+def _hints(function: Function, parameters: list[Parameter]) -> dict[str, Any]:
+    """Only the parameters' hints are resolved: a return type may be imported for type checkers alone."""
+    written = {p.name: p.annotation for p in parameters if p.annotation is not p.empty}
+    owner = inspect.unwrap(_unwrapped(function))
+    scope = getattr(owner, "__globals__", None) or getattr(inspect.getmodule(owner), "__dict__", {})
+    return get_type_hints(SimpleNamespace(__annotations__=written), scope, include_extras=True)
+
+
+def _field(parameter: Parameter, hint: Any, description: str | None) -> Any:
+    # The alias lets a parameter have a name that pydantic keeps for itself, such as `json`.
+    field = (
+        Field(alias=parameter.name, description=description) if description else Field(alias=parameter.name)
+    )
+    if isinstance(parameter.default, FieldInfo):
+        return Annotated[hint, parameter.default, field]
+    return Annotated[hint, field], ... if parameter.default is parameter.empty else parameter.default
+
+
 def _parameters(function: Function) -> list[Parameter]:
     try:
-        parameters = inspect.signature(function, eval_str=True).parameters.values()
+        parameters = inspect.signature(function).parameters.values()
     except ValueError:  # some builtins have no signature
         return [_QUERY]
     # What a partial has fixed is its maker's choice, not the model's.

@@ -16,8 +16,9 @@ from ..runs.folder import Run, step_name
 from ..scoring import Tally
 from ..settings import Settings
 from ..tasks.task import Task
+from .lora import adopt_adapter, with_lora
 from .saving import save_model
-from .trainer import Trainer, with_lora
+from .trainer import Trainer
 
 
 def build_trainer(task: Task, settings: Settings) -> Trainer:
@@ -26,6 +27,8 @@ def build_trainer(task: Task, settings: Settings) -> Trainer:
     torch.manual_seed(settings.seed)
     model = source.load(settings.dtype, accelerator.device, keep_adapter=settings.use_peft)
     fresh_adapter = settings.use_peft and not source.is_adapter
+    if settings.use_peft and source.is_adapter:
+        settings = adopt_adapter(model, settings)
     policy = Policy(with_lora(model, settings) if fresh_adapter else model, settings.fast_path)
     actor = Actor.of_model(task, settings, policy, source.tokenizer)
     return Trainer(actor, policy, settings, accelerator, fresh_adapter)
@@ -35,18 +38,19 @@ def run_job(task: Task, settings: Settings) -> Run:
     display = Display()
     display.say(f"Loading {settings.model_name_or_path} ...", "dim")
     trainer = build_trainer(task, settings)
+    settings = trainer.settings
     stored = settings.model_dump(mode="json") | {"learning_rate": settings.rate}
     run = Run.create(settings.output_dir, Path(settings.task or "task").stem, stored)
     device = f"{trainer.policy.model.device}, {torch.get_num_threads()} threads"
     display.begin(settings, run.path, device, trainer.policy.why_padded)
 
-    before = _evaluate(trainer.actor, run, "before", display) if settings.eval_episodes else None
+    before = _evaluate(trainer, run, "before", display) if settings.eval_episodes else None
     started = time.perf_counter()
     example = _train(trainer, run, display)
     summary: dict[str, Any] = {"steps": settings.max_steps, "seconds": time.perf_counter() - started}
     _save(trainer, run, run.final)
     if before is not None:
-        after = _evaluate(trainer.actor, run, "after", display)
+        after = _evaluate(trainer, run, "after", display)
         summary |= {
             "before": before.summary(),
             "after": after.summary(),
@@ -69,24 +73,28 @@ def _train(trainer: Trainer, run: Run, display: Display) -> Episode:
                 run.add_metrics(metrics)
                 if settings.save_steps and step % settings.save_steps == 0:
                     _save(trainer, run, run.checkpoint(step))
+                display.notice(episodes)
                 show(metrics)
-    except (KeyboardInterrupt, TextEnvError):
+    except BaseException as error:
         if trainer.steps_done:
             folder = run.checkpoint(trainer.steps_done)
             if not folder.exists():
                 _save(trainer, run, folder)
             display.say(f"Stopped after step {trainer.steps_done}. The model so far is in {folder}")
+        if isinstance(error, torch.OutOfMemoryError):
+            raise TextEnvError(
+                "Out of memory. Lower --pack_tokens, --cache_tokens or --max_length."
+            ) from error
         raise
     return episodes[0]
 
 
-def _evaluate(actor: Actor, run: Run, name: str, display: Display) -> Tally:
-    tally = Tally()
-    for episode in display.track(
-        actor.evaluate(), actor.settings.eval_episodes, f"Evaluating {name} training"
-    ):
-        run.add_episodes(name, [episode])
-        tally.add(episode)
+def _evaluate(trainer: Trainer, run: Run, name: str, display: Display) -> Tally:
+    tally, count = Tally(), trainer.settings.eval_episodes
+    with trainer.accelerator.autocast():
+        for episode in display.track(trainer.actor.evaluate(), count, f"Evaluating {name} training"):
+            run.add_episodes(name, [episode])
+            tally.add(episode)
     if name == "before":
         display.score("Before training", tally.summary())
     return tally

@@ -8,12 +8,10 @@ from typing import Any
 
 import torch
 from accelerate import Accelerator
-from peft import LoraConfig, get_peft_model
 
 from ..actor import Actor
 from ..episode import Episode
 from ..errors import TextEnvError
-from ..models.passes import Model
 from ..models.policy import Policy
 from ..seeds import keyed_seed
 from ..settings import Settings
@@ -38,7 +36,7 @@ class Trainer:
         self.kl = KLController(settings.kl_coef, settings.kl_target, settings.kl_horizon)
         self.reference = Reference(policy, fresh_adapter) if settings.kl_coef else None
         self._problems = actor.task.problems("train", settings.seed)
-        self._accelerator = accelerator
+        self.accelerator = accelerator
         self._empty_steps = 0
         trainable = [parameter for parameter in policy.parameters() if parameter.requires_grad]
         optimizer = torch.optim.Adam(trainable, lr=settings.rate, fused=True)
@@ -52,7 +50,7 @@ class Trainer:
         """The episodes that were played, and the step's metrics."""
         step, started = self.steps_done + 1, time.perf_counter()
         problems = list(islice(self._problems, self.settings.batch_size))
-        with self._accelerator.autocast():
+        with self.accelerator.autocast():
             episodes = list(self.actor.play(problems, noise=step))
         played = time.perf_counter()
         learnt = self.learn(episodes)
@@ -60,7 +58,7 @@ class Trainer:
         times = {"time/rollout": played - started, "time/update": time.perf_counter() - played}
         return episodes, {"step": step} | episode_metrics(episodes) | learnt | times
 
-    def learn(self, episodes: list[Episode]) -> dict[str, float]:
+    def learn(self, episodes: list[Episode]) -> dict[str, Any]:
         """Update on the episodes that have a score and a token to credit it to."""
         settings = self.settings
         usable = [episode for episode in episodes if episode.score is not None and episode.model_segments]
@@ -71,7 +69,7 @@ class Trainer:
                 f"{_MOST_EMPTY_STEPS} steps in a row had no episode to train on. One reason: {reason}"
             )
         if not usable:
-            return {"replay_gap": 0.0}
+            return {"replay_gap": None}
         self.scores.update([episode.score for episode in usable if episode.score is not None])
         rate = settings.rate
         if settings.lr_scheduler_type == "linear":
@@ -94,23 +92,9 @@ class Trainer:
     def _measure_kl(self, reference: Reference, episodes: list[Episode]) -> float:
         contexts = [credit.contexts_of(episode) for episode in episodes]
         flat = [context for own in contexts for context in own]
-        with self._accelerator.autocast():
+        with self.accelerator.autocast():
             logprobs = iter(reference.logprobs(flat, self.settings.temperature, self.settings.pack_tokens))
         return fmean(
             credit.record_kl(episode, torch.cat(list(islice(logprobs, len(own)))))
             for episode, own in zip(episodes, contexts, strict=True)
         )
-
-
-def with_lora(model: Model, settings: Settings) -> Model:
-    config = LoraConfig(
-        task_type="CAUSAL_LM",
-        r=settings.lora_r,
-        lora_alpha=settings.lora_alpha,
-        target_modules=settings.lora_target_modules or "all-linear",
-        fan_in_fan_out=model.config.model_type == "gpt2",  # its weights are stored transposed
-    )
-    try:
-        return get_peft_model(model, config)
-    except ValueError as error:
-        raise TextEnvError(f"Cannot add LoRA to this model: {error}") from error

@@ -104,7 +104,8 @@ class Update:
             }
             for key, column in by_token.items():
                 stats[key] += column.sum().item() / tokens
-            stats["replay_gap"] = max(stats["replay_gap"], (logprobs - old_logprobs).abs().max().item())
+            gap = (logprobs - old_logprobs).abs().max().nan_to_num(nan=torch.finfo(logprobs.dtype).max)
+            stats["replay_gap"] = max(stats["replay_gap"], gap.item())
         return dict(stats)
 
     def _apply(self) -> float:
