@@ -1,6 +1,7 @@
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from transformers import AutoModelForCausalLM
 
 from tests import tiny
 from text_env import TextEnvError
@@ -61,6 +62,11 @@ def with_gradients(policy, scores):
 def test_each_architecture_takes_the_path_that_it_should(architecture, reason):
     why = policy_of(architecture).why_padded
     assert why is None if reason is None else reason in why
+
+
+@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+def test_rounding_keeps_no_pretrained_model_off_the_fast_path(name):
+    assert Policy(AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)).why_padded is None
 
 
 def test_a_soft_cap_is_noticed_while_the_logits_are_still_small():

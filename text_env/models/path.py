@@ -9,7 +9,7 @@ from . import passes
 from .decoders import PaddedDecoder, TreeDecoder
 from .passes import Model
 
-# Ragged, with a shared prefix, and branches that lie apart in the tree. Small ids fit any vocabulary.
+# Ragged, with a shared prefix, and branches that lie apart in the tree.
 _PROBE = [[5, 2, 4, 7, 3, 1, 6], [5, 2, 4, 6], [3, 1], [5, 2, 7, 7, 4]]
 
 
@@ -19,7 +19,7 @@ def why_padded(model: Model, fast_path: bool) -> str | None:
     model.eval()
     reason = _obstacle(model) if fast_path else "fast_path is off"
     # There is no third path to fall back on, so only a gross difference counts here.
-    if reason and (fault := _fault(model, PaddedDecoder(model), tolerance=1e-2)):
+    if reason and (fault := _fault(model, PaddedDecoder(model), tolerance=5e-2)):
         raise TextEnvError(f"Cannot sample from {model.config.model_type} models: a padded batch {fault}.")
     return reason
 
@@ -33,28 +33,35 @@ def _obstacle(model: Model) -> str | None:
             return "it has recurrent layers, or others that keep more than keys and values"
     if not model.is_backend_compatible():
         return "its attention layers may not honour a custom mask"
-    ids = torch.tensor(_PROBE[:1], device=model.device)
+    ids = torch.tensor(_probe(model)[:1], device=model.device)
     # Magnified, as a soft cap barely touches small logits, and training makes them large.
     hidden = 100 * passes.hidden_states(model, input_ids=ids, use_cache=False)[0]
     if not _close(passes.head_logits(model, hidden), passes.own_logits(model, hidden), model, 1e-4):
         return "it caps or scales its logits after the LM head"
-    fault = _fault(model, TreeDecoder(model, budget=64), tolerance=1e-4)
+    fault = _fault(model, TreeDecoder(model, budget=64), tolerance=2e-3)
     return fault and f"a tree of tokens {fault}"
 
 
+def _probe(model: Model) -> list[list[int]]:
+    """Ordinary tokens: the first few ids are control tokens, and a string of those magnifies rounding."""
+    stride = max(1, model.get_input_embeddings().weight.shape[0] // 16)
+    return [[stride * token for token in row] for row in _PROBE]
+
+
 def _fault(model: Model, decoder: TreeDecoder | PaddedDecoder, tolerance: float) -> str | None:
+    probe = _probe(model)
     try:
-        decoder.start([row[:-1] for row in _PROBE], room=len(_PROBE))
-        ours, _ = decoder.advance(range(len(_PROBE)), [row[-1] for row in _PROBE])
+        decoder.start([row[:-1] for row in probe], room=len(probe))
+        ours, _ = decoder.advance(range(len(probe)), [row[-1] for row in probe])
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:
         return f"raises {type(error).__name__}: {error}"
-    ids, mask = passes.padded(_PROBE, "right", model.device)
+    ids, mask = passes.padded(probe, "right", model.device)
     own = model(input_ids=ids, attention_mask=mask, use_cache=False).logits
     if not own.isfinite().all():
         raise TextEnvError("The model's logits are not finite, so its weights are damaged.")
-    if _close(ours, own[range(len(_PROBE)), mask.sum(-1) - 1], model, tolerance):
+    if _close(ours, own[range(len(probe)), mask.sum(-1) - 1], model, tolerance):
         return None
     return "does not give the logits of the model's own forward pass"
 

@@ -48,7 +48,13 @@ Result=54<submit>
 
 """,
 }
-_DEFAULTS = {"max_turns": 4, "max_new_tokens": 32, "max_tool_response": 100, "max_steps": 16}
+_DEFAULTS = {
+    "max_turns": 4,
+    "max_new_tokens": 32,
+    "max_tool_response": 100,
+    "max_steps": 14,
+    "lora_alpha": 32,
+}
 
 
 def task(level: Level = "single") -> Task:
