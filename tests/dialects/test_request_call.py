@@ -136,6 +136,6 @@ def test_the_examples_in_default_instructions_are_valid_calls():
     calls = [
         parsed for line in DIALECT.instructions(tools, None).splitlines() if (parsed := DIALECT.parse(line))
     ]
-    assert [name for name, _ in calls] == list(tools)
+    assert [name for name, _ in calls] == [*tools, "text_tool"]
     for name, query in calls:
         assert tools[name].bind(DIALECT.arguments(tools[name], query))() is None

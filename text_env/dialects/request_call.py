@@ -69,25 +69,30 @@ class RequestCall:
         return answer + self.submit
 
     def instructions(self, tools: Mapping[str, Tool], answer: str | None) -> str:
-        """A prompt for a task that has none, from its tools' schemas and the form of its answer."""
-        lines = ["You can call these tools.", ""] if tools else []
+        """A prompt for a task that has none, from its tools' schemas and the form of its answer.
+
+        It shows two episodes in outline, since a small model makes no call from a description alone.
+        """
+        lines = ["Do each task by calling tools." if tools else "Do each task."]
         for name, tool in tools.items():
-            properties = tool.schema["properties"]
             lines.append(f"{name}: {tool.description}".removesuffix(": "))
-            for key, about in properties.items():
+            for key, about in tool.schema["properties"].items():
                 choices = [str(value) for kind in tool.kinds(key) for value in kind.get("enum", ())]
                 notes = about.get("description", ""), f"One of: {', '.join(choices)}." if choices else ""
                 lines += [f"  {key}: {note}" for note in notes if note]
-            example = Call(name, {key: _example(key, tool.kinds(key)[0]) for key in properties})
-            lines += [f"Example: {self.write_call(example, tool)}", ""]
-        if answer is not None:
-            lines += [f"End with your answer: {self.write_answer(answer)}", ""]
-        return "".join(f"{line}\n" for line in lines)
+        for number, title, names in (1, "An example.", list(tools)), (2, "Another example.", list(tools)[:1]):
+            lines += ["", f"Task: {title}"]
+            for name in names:
+                tool = tools[name]
+                call = Call(name, {key: _example(key, tool.kinds(key)[0], number) for key in tool.parameters})
+                lines.append(f"{self.write_call(call, tool)}result{self.response}")
+            lines += [] if answer is None else [self.write_answer(answer)]
+        return "\n".join([*lines, "", "Task: "])
 
 
-def _example(name: str, schema: Mapping[str, Any]) -> Any:
+def _example(name: str, schema: Mapping[str, Any], number: int) -> Any:
     if "enum" in schema or "const" in schema:
         return schema["enum"][0] if "enum" in schema else schema["const"]
-    fields = {key: _example(key, about) for key, about in schema.get("properties", {}).items()}
-    by_type = {"integer": 1, "number": 1.5, "boolean": True, "array": [], "object": fields}
+    fields = {key: _example(key, about, number) for key, about in schema.get("properties", {}).items()}
+    by_type = {"integer": number, "number": number + 0.5, "boolean": True, "array": [], "object": fields}
     return by_type.get(schema.get("type", ""), name)
