@@ -1,29 +1,37 @@
 # Each target sets up .venv first. Pass flags with ARGS: make train ARGS="--seed 1"
 PYTHON ?= $(if $(filter Windows_NT,$(OS)),python,python3)
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
+TRL_PYTHON := $(subst .venv,.venv-trl,$(BIN))/python
 
-.PHONY: train test benchmark
+.PHONY: train test benchmark oracle
 
 # The launcher's flags state its defaults, which it would warn about. --quiet drops its own traceback.
 train: .venv/installed
 	$(BIN)/accelerate launch --quiet --num_processes 1 --num_machines 1 --mixed_precision no \
 		--dynamo_backend no ppo_train.py $(ARGS)
 
-test: .venv/installed
+test: .venv/installed-for-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest $(ARGS)
 
 benchmark: .venv/installed .venv-trl/installed
-	$(BIN)/python -m benchmarks.ppo_step --trl_python $(subst .venv,.venv-trl,$(BIN))/python $(ARGS)
+	$(BIN)/python -m benchmarks.ppo_step --trl_python $(TRL_PYTHON) $(ARGS)
+
+oracle: .venv/installed .venv-trl/installed
+	$(BIN)/python -m benchmarks.trl_oracle --trl_python $(TRL_PYTHON) $(ARGS)
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -r requirements.txt -e .
+	$(BIN)/python -m pip install -c requirements.txt -e ".[python,search]"
+	echo installed > $@
+
+.venv/installed-for-tests: .venv/installed
+	$(BIN)/python -m pip install -r requirements.txt
 	echo installed > $@
 
 .venv-trl/installed: benchmarks/requirements-trl.txt
 	$(PYTHON) -m venv .venv-trl
-	$(subst .venv,.venv-trl,$(BIN))/python -m pip install -r $<
+	$(TRL_PYTHON) -m pip install -r $<
 	echo installed > $@

@@ -9,14 +9,27 @@ if TYPE_CHECKING:
     from .episode import Call, Episode
     from .errors import TextEnvError
     from .history import Segment, TextHistory
+    from .legacy.config import PPOConfig
+    from .legacy.randomness import LengthSampler, set_seed
+    from .legacy.trainer import PPOTrainer
+    from .legacy.value_head import (
+        AutoModelForCausalLMWithValueHead,
+        AutoModelForSeq2SeqLMWithValueHead,
+        create_reference_model,
+    )
     from .tasks.simulation import Outcome, Simulation, Unscored, tool
     from .tasks.task import Task
 
 
 __all__ = [
+    "AutoModelForCausalLMWithValueHead",
+    "AutoModelForSeq2SeqLMWithValueHead",
     "Call",
     "Episode",
+    "LengthSampler",
     "Outcome",
+    "PPOConfig",
+    "PPOTrainer",
     "Segment",
     "Simulation",
     "Task",
@@ -24,12 +37,21 @@ __all__ = [
     "TextEnvironment",
     "TextHistory",
     "Unscored",
+    "create_reference_model",
+    "set_seed",
     "tool",
     "train",
 ]
 
 # Imported on first use, so that `--help` and the records need no torch.
 _MODULES = {
+    "AutoModelForCausalLMWithValueHead": "legacy.value_head",
+    "AutoModelForSeq2SeqLMWithValueHead": "legacy.value_head",
+    "create_reference_model": "legacy.value_head",
+    "PPOConfig": "legacy.config",
+    "PPOTrainer": "legacy.trainer",
+    "LengthSampler": "legacy.randomness",
+    "set_seed": "legacy.randomness",
     "Call": "episode",
     "Episode": "episode",
     "Outcome": "tasks.simulation",

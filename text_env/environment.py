@@ -1,6 +1,5 @@
 """The one rollout loop."""
 
-import random
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
@@ -9,9 +8,8 @@ from .codec import Codec
 from .dialects.request_call import RequestCall
 from .episode import Call, CallError, End, Episode, Problem
 from .errors import TextEnvError
-from .history import TextHistory
+from .history import Segment, TextHistory
 from .sampling.sampler import Sampler
-from .seeds import keyed_seed
 from .tasks.play import Play
 from .tasks.simulation import Outcome, finite
 from .tasks.task import Task
@@ -30,7 +28,7 @@ class TextEnvironment:
     the four markers, is an attribute that may be changed between runs.
 
     Args:
-        model: A causal language model.
+        model: A causal or seq2seq language model, bare or with a value head.
         tokenizer: Its tokenizer.
         tools: For `run`: a dict of callables, or a list, keyed by function or class name.
         reward_fn: For `run`: gets the model's last text in each episode, and returns a reward for each.
@@ -39,6 +37,7 @@ class TextEnvironment:
         max_tool_response: The most characters of a result that the model is shown.
         max_length: The most tokens in a context. The model's window always applies too.
         generation_kwargs: Sampling options, under the names that `model.generate` has for them.
+        max_tool_reponse: The spelling of `max_tool_response` in trl 0.11.4.
         sampler: Writes the turns, in place of `model`.
     """
 
@@ -54,17 +53,18 @@ class TextEnvironment:
         max_length: int | None = None,
         generation_kwargs: Mapping[str, Any] | None = None,
         *,
+        max_tool_reponse: int | None = None,
         sampler: Sampler | None = None,
     ) -> None:
         self.model = model
         self.tokenizer = tokenizer
-        self.tools = by_name(tools or ())
+        self.tools = tools if isinstance(tools, dict) else by_name(tools or ())
         self.reward_fn = reward_fn
         self.prompt = prompt
         self.max_turns = max_turns
-        self.max_tool_response = max_tool_response
+        self.max_tool_response = max_tool_response if max_tool_reponse is None else max_tool_reponse
         self.max_length = max_length
-        self.generation_kwargs = dict(generation_kwargs or {})
+        self.generation_kwargs = {} if generation_kwargs is None else generation_kwargs
         self.request_token, self.call_token, self.response_token, self.submit_token = RequestCall().markers
         self._given_sampler = sampler
         self._plays: dict[int, Play] = {}  # by the id of each one's current history
@@ -77,7 +77,7 @@ class TextEnvironment:
         plays = []
         for query in queries:
             history = TextHistory.from_segments([self._codec.segment("prompt", (self.prompt or "") + query)])
-            history.device = getattr(self.model, "device", "cpu")
+            history.device = self.current_device
             check_fit(history, self._sampler.window, "the model's window")
             plays.append(self._play_of(history))
         self._loop(plays)
@@ -142,10 +142,25 @@ class TextEnvironment:
             if self._is_full(play.history):
                 play.end("max_length")
         plays = [play for play in plays if not play.history.completed]
-        segments = self._sampler.sample(plays, self._dialect, self._codec, self._limit)
+        codec = self._codec
+        if getattr(self._generate_batched, "__func__", None) is TextEnvironment._generate_batched:
+            segments = self._sampler.sample(plays, self._dialect, codec, self._limit)
+        else:  # overridden
+            turns = [
+                turn.tolist() for turn in self._generate_batched([play.history.tokens for play in plays])
+            ]
+            segments = [Segment("model", codec.decode(turn), turn) for turn in turns]
         for play, segment in zip(plays, segments, strict=True):
-            play.history.segments.append(segment)
+            play.history.add(segment)
         return histories
+
+    def _generate_batched(
+        self, query_tensors: "Sequence[Tensor]", batch_size: int = 16, pad_to_multiple_of: int | None = None
+    ) -> "list[Tensor]":
+        """The model's next turn after each query. Batches are sized by their tokens, whatever is passed."""
+        histories = [TextHistory.from_segments([Segment("prompt", "", q.tolist())]) for q in query_tensors]
+        segments = self._sampler.sample(list(map(self._play_of, histories)), self._dialect, self._codec, None)
+        return [query.new_tensor(s.token_ids) for query, s in zip(query_tensors, segments, strict=True)]
 
     def tasks_end_check(self, histories: list[TextHistory], model_turn: bool = True) -> list[TextHistory]:
         """Complete each history for which `task_end_check` says so."""
@@ -171,7 +186,7 @@ class TextEnvironment:
         outcome, error = self._call(play, name, query)
         result = _shorten(outcome.text, self.max_tool_response)
         turn.calls.append(Call(name or "", query or "", result, error))
-        history.segments.append(self._codec.segment("tool", data=result, after=self.response_token))
+        history.add(self._codec.segment("tool", data=result, after=self.response_token))
         if outcome.new_context is not None and not history.completed:
             history.complete()
             play.opening = outcome.new_context
@@ -239,7 +254,9 @@ class TextEnvironment:
         turn = history.segments[-1]
         if self._dialect.answer(turn.text) is not None:
             return "answer"
-        if turn.source == "model" and not self._sampler.eos_ids.isdisjoint(turn.token_ids):
+        # With `eos_token_id=-1` a turn runs on past the tokenizer's own, which still ends the episode.
+        eos = {*self._sampler.eos_ids, getattr(self.tokenizer, "eos_token_id", None)}
+        if turn.source == "model" and not eos.isdisjoint(turn.token_ids):
             return "eos"
         if self._dialect.attempts_call(turn.text):
             return None
@@ -252,7 +269,7 @@ class TextEnvironment:
 
     def _play_of(self, history: TextHistory) -> Play:
         """The running play that a history belongs to, or a new one for a history from outside."""
-        return self._plays.get(id(history)) or Play(Episode([history]), keyed_seed(random.getrandbits(64)))
+        return self._plays.get(id(history)) or Play(Episode([history]))
 
     def _own_tool(self, name: str) -> Tool | None:
         if name not in self.tools:
@@ -262,8 +279,13 @@ class TextEnvironment:
         return tool
 
     @property
+    def current_device(self) -> Any:
+        return getattr(self.model, "device", "cpu")
+
+    @property
     def _limit(self) -> int | None:
-        return min((n for n in (self.max_length, self._sampler.window) if n is not None), default=None)
+        limits = self.max_length, self._sampler.window, self._sampler.max_total
+        return min((limit for limit in limits if limit is not None), default=None)
 
     @property
     def _dialect(self) -> RequestCall:
@@ -280,11 +302,13 @@ class TextEnvironment:
     def _sampler(self) -> Sampler:
         if self._given_sampler is not None or self.model is None:
             return self._given_sampler or Sampler()
+        from .models.seq2seq import policy_of
         from .sampling.options import sampler_for
 
+        policy = self._kept("policy", id(self.model), lambda: policy_of(self.model))
         key = id(self.model), id(self.tokenizer), dict(self.generation_kwargs)
         sampler: Sampler = self._kept(
-            "sampler", key, lambda: sampler_for(self.model, self.tokenizer, self.generation_kwargs)
+            "sampler", key, lambda: sampler_for(policy, self.tokenizer, self.generation_kwargs)
         )
         return sampler
 

@@ -1,6 +1,6 @@
 """One context window: who wrote each token, and so which tokens are trained."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from itertools import accumulate, pairwise
 from typing import TYPE_CHECKING, Any, Literal, Self
@@ -47,13 +47,14 @@ class TextHistory:
 
     def __init__(self, text: str, tokens: "Tensor | Sequence[int]", system: bool = True) -> None:
         self.segments: list[Segment] = []
+        self._tensors: dict[str, tuple[int, Tensor]] = {}
         self.device = getattr(tokens, "device", "cpu")
         self.append_segment(text, tokens, system=system)
 
     @classmethod
     def from_segments(cls, segments: Iterable[Segment]) -> Self:
         history = cls.__new__(cls)
-        history.segments = list(segments)
+        history.segments, history._tensors = list(segments), {}
         return history
 
     def append_segment(self, text: str, tokens: "Tensor | Sequence[int]", system: bool = True) -> None:
@@ -62,6 +63,13 @@ class TextHistory:
             raise ValueError("A segment needs at least one character and one token.")
         source: Source = "model" if not system else "tool" if self.segments else "prompt"
         self.segments.append(Segment(source, text, [int(token) for token in tokens]))
+
+    def add(self, segment: Segment) -> None:
+        """Append a whole segment, through `append_segment` where a subclass has its own."""
+        if type(self).append_segment is TextHistory.append_segment:
+            self.segments.append(segment)
+        else:
+            self.append_segment(segment.text, self._tensor(segment.token_ids), segment.source != "model")
 
     def complete(self, truncated: bool = False) -> None:
         self.completed = True
@@ -73,11 +81,13 @@ class TextHistory:
 
     @property
     def token_ids(self) -> list[int]:
+        if "tokens" in self._tensors:
+            return self.tokens.tolist()
         return [token for segment in self.segments for token in segment.token_ids]
 
     @property
     def token_count(self) -> int:
-        return sum(len(segment.token_ids) for segment in self.segments)
+        return len(self.token_ids)
 
     @property
     def mask(self) -> list[bool]:
@@ -86,11 +96,20 @@ class TextHistory:
 
     @property
     def tokens(self) -> "Tensor":
-        return self._tensor(self.token_ids)
+        """Like `token_masks`, it may be edited or replaced; later segments are appended to the edit."""
+        return self._kept("tokens", lambda segment: segment.token_ids)
+
+    @tokens.setter
+    def tokens(self, tokens: "Tensor") -> None:
+        self._tensors["tokens"] = len(self.segments), tokens
 
     @property
     def token_masks(self) -> "Tensor":
-        return self._tensor(self.mask)
+        return self._kept("masks", lambda segment: [segment.source == "model"] * len(segment.token_ids))
+
+    @token_masks.setter
+    def token_masks(self, masks: "Tensor") -> None:
+        self._tensors["masks"] = len(self.segments), masks
 
     @property
     def text_spans(self) -> list[tuple[int, int]]:
@@ -133,6 +152,16 @@ class TextHistory:
         from . import transcript
 
         rich.print(transcript.legend(self))
+
+    def _kept(self, name: str, numbers: Callable[[Segment], Sequence[int]]) -> "Tensor":
+        import torch
+
+        done, tensor = self._tensors.get(name, (0, self._tensor([])))
+        if done < len(self.segments):
+            new = [number for segment in self.segments[done:] for number in numbers(segment)]
+            tensor = torch.cat([tensor, tensor.new_tensor(new)])
+            self._tensors[name] = len(self.segments), tensor
+        return tensor
 
     def _tensor(self, numbers: Sequence[int]) -> "Tensor":
         import torch

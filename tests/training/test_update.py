@@ -7,6 +7,7 @@ from accelerate import Accelerator
 from tests import tiny
 from text_env import TextEnvError
 from text_env.models.policy import Context, Policy
+from text_env.training.metrics import update_metrics
 from text_env.training.update import Example, Update, UpdateOptions
 
 OPTIONS = UpdateOptions(
@@ -49,9 +50,9 @@ def weights(update):
 
 def test_the_gradient_is_that_of_the_mean_loss_written_out_token_by_token():
     update, batch = update_of(pack_tokens=9), examples()
-    stats = update.backward(batch)
-    assert stats["clipped/policy"] > 0
-    assert stats["clipped/value"] > 0
+    tokens = update.backward(batch)
+    assert tokens.policy_clipped.any()
+    assert tokens.value_clipped.any()
 
     policy, terms = update.policy, []
     for example in batch:
@@ -64,7 +65,7 @@ def test_the_gradient_is_that_of_the_mean_loss_written_out_token_by_token():
             near = min(max(value, old - 0.2), old + 0.2)
             terms.append(-gain + 0.3 * max((v - example.returns[k]) ** 2 for v in (value, near)) / 2)
     loss = sum(terms) / len(terms)
-    assert stats["loss/policy"] + 0.3 * stats["loss/value"] == pytest.approx(loss.item())
+    assert (tokens.policy_losses + 0.3 * tokens.value_losses).mean().item() == pytest.approx(loss.item())
     parameters = list(policy.parameters())
     torch.testing.assert_close(tuple(p.grad for p in parameters), torch.autograd.grad(loss, parameters))
 
@@ -77,7 +78,8 @@ def test_packing_changes_neither_losses_nor_weights(fast_path, pack_tokens):
     oracle, packed = update_of(fast_path=False), update_of(fast_path, pack_tokens=pack_tokens)
     start = weights(oracle)
     packed.policy.train()  # dropout must be turned off again
-    assert packed(episodes, seed=1) == pytest.approx(oracle(episodes, seed=1), abs=1e-10)
+    expected = update_metrics(oracle(episodes, seed=1))
+    assert update_metrics(packed(episodes, seed=1)) == pytest.approx(expected, abs=1e-10)
     torch.testing.assert_close(weights(packed), weights(oracle), atol=1e-12, rtol=0)
     assert (weights(oracle) - start).abs().max() > 1e-3
 
@@ -96,7 +98,7 @@ def test_replay_gap_is_the_largest_difference_before_any_weight_moves():
     (scores,) = update.policy.score(CONTEXTS[:1], OPTIONS.temperature, 1000)
     shifted = scores.logprobs + torch.tensor([0, -0.03, 0.01, 0])
     episode = [Example(CONTEXTS[0], shifted, scores.values, torch.full((4,), 50.0), scores.values)]
-    assert update([episode], seed=0)["replay_gap"] == pytest.approx(0.03)
+    assert update_metrics(update([episode], seed=0))["replay_gap"] == pytest.approx(0.03)
 
 
 def test_a_gradient_that_is_not_finite_never_reaches_the_weights():
@@ -104,7 +106,7 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights():
     bad = replace(bad, advantages=bad.advantages * torch.nan)
     clean, mixed = update_of(mini_batch_size=1), update_of(mini_batch_size=1)
     clean([[good]], seed=0)
-    assert mixed([[good], [bad]], seed=0)["skipped_updates"] == 2
+    assert update_metrics(mixed([[good], [bad]], seed=0))["skipped_updates"] == 2
     with pytest.raises(TextEnvError, match="No gradient of this step was finite"):
         mixed([[bad]], seed=0)
     assert torch.equal(weights(mixed), weights(clean))

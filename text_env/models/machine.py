@@ -9,12 +9,16 @@ from accelerate import Accelerator
 from ..errors import TextEnvError
 
 
-def set_up(device: str, num_threads: int | None) -> Accelerator:
+def refuse_several_processes() -> None:
     if (processes := int(os.environ.get("WORLD_SIZE", 1))) > 1:
         raise TextEnvError(
             f"text-env runs in one process, but {processes} were launched. "
             "Pass --num_processes 1 to accelerate launch."
         )
+
+
+def set_up(device: str, num_threads: int | None) -> Accelerator:
+    refuse_several_processes()
     available = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
     if device == "auto":
         device = "cuda" if available["cuda"] else "cpu"

@@ -3,11 +3,15 @@
 The cut is a hook on the head's input. It needs no knowledge of the layers on either side of it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from .prefix_tree import PrefixTree
 
@@ -17,7 +21,8 @@ Model = Any
 
 def hidden_states(model: Model, **inputs: Any) -> Tensor:
     """What the LM head would be given, `[batch, tokens, width]`."""
-    return _forward(model, lambda hidden: hidden[:, :0], inputs)[1]
+    with _checkpointed(model):
+        return _forward(model, lambda hidden: hidden[:, :0], inputs)[1]
 
 
 def last_logits(model: Model, **inputs: Any) -> tuple[Tensor, Tensor]:
@@ -36,6 +41,8 @@ def own_logits(model: Model, hidden_TD: Tensor) -> Tensor:
     """The LM head and whatever the model does after it, at the price of a pass over one token."""
     token = torch.zeros((1, 1), dtype=torch.long, device=model.device)
     inputs = {"input_ids": token, "attention_mask": torch.ones_like(token), "use_cache": False}
+    if model.config.is_encoder_decoder:
+        inputs["decoder_input_ids"] = token
     return _forward(model, lambda _: hidden_TD[None], inputs)[0][0]
 
 
@@ -73,6 +80,22 @@ def log_probabilities(logits: Tensor, temperature: float) -> Tensor:
     """The one definition that the sampler and the update share, in at least float32."""
     logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
     return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
+
+
+@contextmanager
+def _checkpointed(model: Model) -> Iterator[None]:
+    """Honour gradient checkpointing, which transformers does only in training mode, where dropout is on."""
+    modules = model.modules() if torch.is_grad_enabled() else ()
+    layers = [m for m in modules if isinstance(m, GradientCheckpointingLayer) and m.gradient_checkpointing]
+    own = [vars(layer).get("forward") for layer in layers]  # accelerate's hooks put one there
+    for layer in layers:
+        vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
+    try:
+        yield
+    finally:
+        for layer, forward in zip(layers, own, strict=True):
+            del vars(layer)["forward"]
+            vars(layer).update({"forward": forward} if forward else {})
 
 
 def _forward(model: Model, swap: Callable[[Tensor], Tensor], inputs: dict[str, Any]) -> tuple[Tensor, Tensor]:

@@ -17,6 +17,8 @@ _PROBE = [[5, 2, 4, 7, 3, 1, 6], [5, 2, 4, 6], [3, 1], [5, 2, 7, 7, 4]]
 def why_padded(model: Model, fast_path: bool) -> str | None:
     """Why the model takes the padded path; None if it takes the fast one."""
     model.eval()
+    if model.config.is_encoder_decoder:
+        return "it is an encoder-decoder model"
     reason = _obstacle(model) if fast_path else "fast_path is off"
     # There is no third path to fall back on, so only a gross difference counts here.
     if reason and (fault := _fault(model, PaddedDecoder(model), tolerance=5e-2)):
@@ -67,5 +69,7 @@ def _fault(model: Model, decoder: TreeDecoder | PaddedDecoder, tolerance: float)
 
 
 def _close(ours: Tensor, theirs: Tensor, model: Model, tolerance: float) -> bool:
-    tolerance = max(tolerance, 8 * torch.finfo(model.dtype).eps)
+    # Quantised layers may compute in half precision whatever the type of the other weights.
+    dtype = torch.bfloat16 if getattr(model, "is_quantized", False) else model.dtype
+    tolerance = max(tolerance, 8 * torch.finfo(dtype).eps)
     return bool((ours - theirs).abs().max() <= tolerance * theirs.abs().max())

@@ -25,6 +25,8 @@ class Context:
     token_ids: list[int]
     actions: list[int]
     """Positions of the tokens that the model chose, ascending; at least one, and never position 0."""
+    encoded: int = 0
+    """For a seq2seq model, how many of the tokens went to its encoder."""
 
     @property
     def inputs(self) -> list[int]:
@@ -48,19 +50,15 @@ def window_of(config: Any) -> int | None:
 
 
 class Policy(nn.Module):
-    def __init__(self, model: Model, fast_path: bool = True) -> None:
+    def __init__(self, model: Model, fast_path: bool = True, value_head: nn.Linear | None = None) -> None:
         super().__init__()
         self.model = model
+        _keep_trainable(model)
         if fast_path:
             use_onednn(model)
         self.why_padded = why_padded(model, fast_path)
         self.window = window_of(model.config)
-        self._vocabulary, width = model.get_output_embeddings().weight.shape
-        dtype = torch.promote_types(model.dtype, torch.float32)
-        self.value_head = nn.Linear(width, 1, device=model.device, dtype=dtype)
-        # From zero, so that the first advantages are the rewards and not the noise of a random critic.
-        nn.init.zeros_(self.value_head.weight)
-        nn.init.zeros_(self.value_head.bias)
+        self.value_head = value_head or _zero_head(model)
         self.eval()
 
     @property
@@ -68,11 +66,11 @@ class Policy(nn.Module):
         return self.why_padded is None
 
     def forward(self, contexts: Sequence[Context], temperature: float) -> Scores:
-        hidden_TD = self._tree_states(contexts) if self.fast else self._padded_states(contexts)
+        hidden_TD = self.states(contexts)
         targets_T = torch.tensor(
             [c.token_ids[a] for c in contexts for a in c.actions], device=hidden_TD.device
         )
-        size = max(1, LOGITS_AT_ONCE // self._vocabulary)
+        size = self.logit_rows
         if len(targets_T) <= size:
             logprobs_T, entropies_T = self._score(hidden_TD, targets_T, temperature)
         else:
@@ -98,6 +96,20 @@ class Policy(nn.Module):
             found.update(zip(pack, map(Scores, *columns), strict=True))
         return [found[index] for index in range(len(contexts))]
 
+    @property
+    def logit_rows(self) -> int:
+        """How many tokens' logits may be held at once."""
+        return max(1, LOGITS_AT_ONCE // int(self.model.get_output_embeddings().weight.shape[0]))
+
+    def states(self, contexts: Sequence[Context]) -> Tensor:
+        """The LM head's input for each action."""
+        return self._tree_states(contexts) if self.fast else self._padded_states(contexts)
+
+    def distribution(self, hidden_TD: Tensor, temperature: float) -> Tensor:
+        """Log-probabilities over the whole vocabulary."""
+        logits_TV = (passes.head_logits if self.fast else passes.own_logits)(self.model, hidden_TD)
+        return passes.log_probabilities(logits_TV, temperature)
+
     def values(self, hidden_TD: Tensor) -> Tensor:
         values_T1: Tensor = self.value_head(hidden_TD.to(self.value_head.weight))
         return values_T1[:, 0]
@@ -117,8 +129,26 @@ class Policy(nn.Module):
         return hidden[rows, [action - 1 for context in contexts for action in context.actions]]
 
     def _score(self, hidden_TD: Tensor, targets_T: Tensor, temperature: float) -> tuple[Tensor, Tensor]:
-        logits_TV = (passes.head_logits if self.fast else passes.own_logits)(self.model, hidden_TD)
-        logprobs_TV = passes.log_probabilities(logits_TV, temperature)
+        logprobs_TV = self.distribution(hidden_TD, temperature)
         with torch.no_grad():
             entropies_T = -logprobs_TV.exp().mul_(logprobs_TV).nansum(-1)
         return logprobs_TV.gather(-1, targets_T[:, None])[:, 0], entropies_T
+
+
+def _zero_head(model: Model) -> nn.Linear:
+    """From zero, so that the first advantages are the rewards and not the noise of a random critic."""
+    width, dtype = (
+        model.get_output_embeddings().weight.shape[1],
+        torch.promote_types(model.dtype, torch.float32),
+    )
+    head = nn.Linear(width, 1, device=model.device, dtype=dtype)
+    nn.init.zeros_(head.weight)
+    nn.init.zeros_(head.bias)
+    return head
+
+
+def _keep_trainable(model: Model) -> None:
+    """On some CPUs bitsandbytes repacks 4-bit weights in eval mode, for a kernel that is for inference."""
+    for module in model.modules():
+        if hasattr(module, "support_avx512bf16_for_cpu"):
+            module.support_avx512bf16_for_cpu = False

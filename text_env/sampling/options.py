@@ -3,25 +3,86 @@
 from collections.abc import Mapping
 from typing import Any
 
+import torch
+from transformers import GenerationConfig
+
 from ..errors import TextEnvError, unknown
 from ..models.loading import eos_ids
-from ..models.passes import Model
 from ..models.policy import Policy
 from .choice import Choice
+from .generate import GenerateSampler
 from .local import LocalSampler
+from .model import ModelSampler
 
-# The defaults of `generate`, which apply where neither the caller nor the model has a value.
-_DEFAULTS = {"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0, "max_new_tokens": 20}
+# What the local sampler takes, with `generate`'s defaults.
+_CHOICE = {"do_sample": False, "temperature": 1.0, "top_k": 50, "top_p": 1.0}
+# Values at which an option does nothing.
+_NEUTRAL: dict[str, tuple[Any, ...]] = {
+    "min_length": (-1, 0),
+    "min_new_tokens": (0,),
+    "num_beams": (1,),
+    "num_return_sequences": (1,),
+    "repetition_penalty": (1,),
+    "no_repeat_ngram_size": (0,),
+    "typical_p": (1,),
+    "use_cache": (True, False),
+    "return_dict_in_generate": (False,),
+    "output_scores": (False,),
+    "output_attentions": (False,),
+    "output_hidden_states": (False,),
+}
+_ARGUMENTS = {"stopping_criteria", "logits_processor", "prefix_allowed_tokens_fn", "tokenizer"}
+_NOT_SAMPLING = {"bos_token_id", "pad_token_id", "transformers_version", "_from_model_config"}
 
 
-def sampler_for(model: Model, tokenizer: Any, generation_kwargs: Mapping[str, Any]) -> LocalSampler:
+def sampler_for(policy: Policy, tokenizer: Any, generation_kwargs: Mapping[str, Any]) -> ModelSampler:
+    """The fast local sampler where it can honour every option, the model's own included; else `generate`."""
     if tokenizer is None:
-        raise TextEnvError("A TextEnvironment with a model needs its tokenizer too.")
-    for name in generation_kwargs:
-        if name not in _DEFAULTS and name != "pad_token_id":  # no padding reaches a history
-            raise unknown("generation option", name, _DEFAULTS)
-    own = {name: value for name in _DEFAULTS if (value := getattr(model.generation_config, name)) is not None}
-    options = _DEFAULTS | own | dict(generation_kwargs)
-    temperature = options["temperature"] if options["do_sample"] else 0.0
-    choice = Choice(temperature, int(options["top_k"] or 0), options["top_p"])
-    return LocalSampler(Policy(model), choice, int(options["max_new_tokens"]), eos_ids(model, tokenizer))
+        raise TextEnvError("A model needs its tokenizer too.")
+    known = vars(GenerationConfig()).keys() | _ARGUMENTS
+    for name in generation_kwargs.keys() - known:
+        raise unknown("generation option", name, known)
+    model = policy.model
+    options = {name: value for name, value in model.generation_config.to_diff_dict().items() if name in known}
+    options |= {name: value for name, value in generation_kwargs.items() if value is not None}
+    options["top_k"] = int(generation_kwargs.get("top_k", options.get("top_k", _CHOICE["top_k"])) or 0)
+
+    given_eos = generation_kwargs.get("eos_token_id")
+    eos = eos_ids(model, tokenizer) if given_eos is None else torch.as_tensor(given_eos).flatten().tolist()
+    options.pop("eos_token_id", None)
+    max_new, max_total = options.pop("max_new_tokens", None), options.pop("max_length", None)
+    if max_new is not None or "max_length" not in generation_kwargs or max_total is None:
+        max_new, max_total = int(20 if max_new is None else max_new), None
+    elif model.config.is_encoder_decoder:
+        max_new, max_total = max_total - 1, None  # there it counts the decoder's tokens, with its start
+    if max_new is not None and max_new < 1:
+        raise TextEnvError(f"max_new_tokens must be at least 1, but is {max_new}.")
+
+    unusual = {name for name, value in options.items() if value not in _NEUTRAL.get(name, ())}
+    unusual -= _CHOICE.keys() | _NOT_SAMPLING
+    _refuse_what_cannot_be_honoured(unusual)
+    sampler: ModelSampler
+    if unusual or model.config.is_encoder_decoder:
+        passed = {name: options[name] for name in options.keys() - _NOT_SAMPLING if options[name] != -1}
+        passed |= {"eos_token_id": sorted(eos), "pad_token_id": tokenizer.pad_token_id or 0}
+        sampler = GenerateSampler(policy, passed, max_new, frozenset(eos))
+    else:
+        sampler = LocalSampler(policy, _choice(**{**_CHOICE, **options}), max_new, frozenset(eos))
+    sampler.max_total = max_total
+    return sampler
+
+
+def _choice(do_sample: bool, temperature: float, top_k: int, top_p: float, **_: Any) -> Choice:
+    if do_sample and not (temperature > 0 and top_k >= 0 and 0 <= top_p <= 1):
+        raise TextEnvError(f"Cannot sample with temperature={temperature}, top_k={top_k} and top_p={top_p}.")
+    return Choice(temperature, top_k, top_p) if do_sample else Choice(temperature=0)
+
+
+def _refuse_what_cannot_be_honoured(unusual: set[str]) -> None:
+    for name in sorted(unusual):
+        if name in ("num_return_sequences", "return_dict_in_generate") or name.startswith("output_"):
+            raise TextEnvError(
+                f"Cannot honour the generation option {name}: a turn is one sequence of tokens."
+            )
+    if {"num_beams", "stopping_criteria"} <= unusual:
+        raise TextEnvError("Cannot honour stopping_criteria together with beam search.")

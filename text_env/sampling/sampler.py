@@ -14,6 +14,8 @@ class Sampler:
     """The most tokens that a context can hold."""
     max_new_tokens: int | None = None
     """The most tokens in a turn."""
+    max_total: int | None = None
+    """`generate`'s `max_length`, which counts the context too."""
     eos_ids: frozenset[int] = frozenset()
 
     def sample(

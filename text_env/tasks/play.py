@@ -20,8 +20,8 @@ _TRUNCATIONS = ("max_turns", "max_length")
 @dataclass(eq=False)
 class Play:
     episode: Episode
-    seed: int
-    """Keys this episode's sampling noise."""
+    seed: int | None = None
+    """Keys this episode's sampling noise. With None it comes from torch's global generator."""
     tools: Mapping[str, Tool] = field(default_factory=dict)
     frame: tuple[str, str] = "", ""
     """What stands before and after the simulation's text in every context's prompt."""

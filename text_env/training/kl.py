@@ -1,10 +1,10 @@
 """The reference policy, and the weight of the penalty for leaving it."""
 
-import copy
 from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from ..models.policy import Context, Policy
@@ -28,12 +28,29 @@ class KLController:
 
 
 class Reference:
-    """The policy as RL began. Under a fresh adapter that is the same weights with the adapter off."""
+    """A frozen policy, or with `adapter_off` the one being trained, without its adapter."""
 
-    def __init__(self, policy: Policy, fresh_adapter: bool) -> None:
-        self._policy = policy if fresh_adapter else copy.deepcopy(policy).requires_grad_(False)
-        self._as_it_began = policy.model.disable_adapter if fresh_adapter else nullcontext
+    def __init__(self, policy: Policy, adapter_off: bool) -> None:
+        self.policy = policy
+        self.active = policy.model.disable_adapter if adapter_off else nullcontext
 
     def logprobs(self, contexts: Sequence[Context], temperature: float, pack_tokens: int) -> list[Tensor]:
-        with self._as_it_began():
-            return [scores.logprobs for scores in self._policy.score(contexts, temperature, pack_tokens)]
+        with self.active():
+            return [scores.logprobs for scores in self.policy.score(contexts, temperature, pack_tokens)]
+
+    @torch.no_grad()
+    def exact_kl(self, policy: Policy, contexts: Sequence[Context], pack_tokens: int) -> list[Tensor]:
+        """KL(policy, reference) over the whole vocabulary at each action, at temperature 1."""
+        kls: dict[int, Tensor] = {}
+        for indices in (self.policy if policy.fast else policy).packs(contexts, pack_tokens):
+            pack, parts = [contexts[index] for index in indices], []
+            ours = policy.states(pack).split(policy.logit_rows)
+            with self.active():
+                theirs = self.policy.states(pack).split(policy.logit_rows)
+            for our_TD, their_TD in zip(ours, theirs, strict=True):
+                logprobs_TV = policy.distribution(our_TD, 1)
+                with self.active():
+                    reference_TV = self.policy.distribution(their_TD, 1).to(logprobs_TV)
+                parts.append((logprobs_TV.exp() * (logprobs_TV - reference_TV)).nansum(-1))
+            kls.update(zip(indices, torch.cat(parts).split([len(c.actions) for c in pack]), strict=True))
+        return [kls[index] for index in range(len(contexts))]

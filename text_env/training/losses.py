@@ -23,7 +23,6 @@ def value_loss(
     return 0.5 * torch.maximum(plain_T, clipped_T), clipped_T > plain_T
 
 
-def approximate_kl(logprobs_T: Tensor, old_logprobs_T: Tensor) -> Tensor:
+def approximate_kl(log_ratio_T: Tensor) -> Tensor:
     """An estimate of KL(old, new) that is unbiased and never negative: r - 1 - log r."""
-    log_ratio_T = logprobs_T - old_logprobs_T
     return log_ratio_T.expm1() - log_ratio_T

@@ -1,5 +1,6 @@
 """One PPO step: play a batch of problems, assign credit, update."""
 
+import copy
 import time
 from dataclasses import fields
 from itertools import islice
@@ -18,7 +19,7 @@ from ..settings import Settings
 from . import credit
 from .advantages import RunningMoments
 from .kl import KLController, Reference
-from .metrics import episode_metrics
+from .metrics import episode_metrics, update_metrics
 from .update import Update, UpdateOptions
 
 _MOST_EMPTY_STEPS = 5
@@ -34,15 +35,16 @@ class Trainer:
         self.steps_done = 0
         self.scores = RunningMoments()
         self.kl = KLController(settings.kl_coef, settings.kl_target, settings.kl_horizon)
-        self.reference = Reference(policy, fresh_adapter) if settings.kl_coef else None
+        self.reference = None
+        if settings.kl_coef:  # the policy as RL began
+            frozen = policy if fresh_adapter else copy.deepcopy(policy).requires_grad_(False)
+            self.reference = Reference(frozen, adapter_off=fresh_adapter)
         self._problems = actor.task.problems("train", settings.seed)
         self.accelerator = accelerator
         self._empty_steps = 0
         trainable = [parameter for parameter in policy.parameters() if parameter.requires_grad]
         optimizer = torch.optim.Adam(trainable, lr=settings.rate, fused=True)
-        options = UpdateOptions(
-            **{field.name: getattr(settings, field.name) for field in fields(UpdateOptions)}
-        )
+        options = UpdateOptions(**settings.model_dump(include={f.name for f in fields(UpdateOptions)}))
         prepared, optimizer = accelerator.prepare(policy, optimizer)
         self.update = Update(prepared, optimizer, accelerator, options)
 
@@ -84,7 +86,9 @@ class Trainer:
         examples = credit.make_examples(
             usable, self.scores, self.kl.value, settings.gamma, settings.lam, like
         )
-        metrics |= self.update(examples, keyed_seed(settings.seed, "minibatches", self.steps_done))
+        metrics |= update_metrics(
+            self.update(examples, keyed_seed(settings.seed, "minibatches", self.steps_done))
+        )
         if self.reference is not None:
             self.kl.update(metrics["kl/reference"], len(usable))
         return metrics

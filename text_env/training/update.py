@@ -1,10 +1,10 @@
 """The one update: epochs of minibatches, each split into packs that fit in memory."""
 
+import math
 import random
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass
-from statistics import fmean
+from typing import NamedTuple
 
 import torch
 from accelerate import Accelerator
@@ -26,6 +26,29 @@ class Example:
     returns: Tensor
 
 
+class Tokens(NamedTuple):
+    """What went into a minibatch's loss, with an entry for each action."""
+
+    log_ratios: Tensor
+    entropies: Tensor
+    advantages: Tensor
+    policy_losses: Tensor
+    policy_clipped: Tensor
+    values: Tensor
+    old_values: Tensor
+    returns: Tensor
+    value_losses: Tensor
+    value_clipped: Tensor
+
+
+@dataclass(frozen=True)
+class Report:
+    tokens: Tokens
+    grad_norm: float
+    """Before clipping."""
+    applied: bool
+
+
 @dataclass(frozen=True)
 class UpdateOptions:
     mini_batch_size: int
@@ -36,83 +59,69 @@ class UpdateOptions:
     vf_coef: float
     max_grad_norm: float | None
     pack_tokens: int
+    max_ratio: float = math.inf
+    """A minibatch whose mean probability ratio is above this is dropped."""
+    stop_kl: float = math.inf
+    """No further epoch begins once the last minibatch has drifted by this many nats a token."""
 
 
+@dataclass(frozen=True)
 class Update:
-    def __init__(
-        self,
-        policy: Policy,
-        optimizer: torch.optim.Optimizer,
-        accelerator: Accelerator,
-        options: UpdateOptions,
-    ) -> None:
-        self.policy = policy
-        self.optimizer = optimizer
-        self.accelerator = accelerator
-        self.options = options
+    policy: Policy
+    optimizer: torch.optim.Optimizer
+    accelerator: Accelerator
+    options: UpdateOptions
 
-    def __call__(self, episodes: Sequence[Sequence[Example]], seed: int) -> dict[str, float]:
-        """Train on episodes, each a list of its contexts. Returns means over the minibatches."""
+    def __call__(self, episodes: Sequence[Sequence[Example]], seed: int) -> list[Report]:
+        """Train on episodes, each a list of its contexts. Returns a report for each minibatch."""
         self.policy.eval()  # dropout would make the ratio differ from 1 before any weight has moved
         shuffler, size = random.Random(seed), self.options.mini_batch_size
-        history = []
+        reports = []
         for _ in range(self.options.ppo_epochs):
             order = shuffler.sample(episodes, len(episodes))
             for start in range(0, len(order), size):
-                stats = self.backward(
-                    [example for episode in order[start : start + size] for example in episode]
-                )
-                history.append(stats | {"grad_norm": self._apply()})
-        applied = [stats for stats in history if stats["grad_norm"] < float("inf")]
+                minibatch = [example for episode in order[start : start + size] for example in episode]
+                reports.append(self._apply(self.backward(minibatch)))
+            if -reports[-1].tokens.log_ratios.mean() > self.options.stop_kl:
+                break
         # With float16 the scaler finds its scale by overflowing, so there a lost step is no fault.
-        if not applied and self.accelerator.scaler is None:
+        if not any(math.isfinite(report.grad_norm) for report in reports) and self.accelerator.scaler is None:
             raise TextEnvError(
                 "No gradient of this step was finite, so none was applied. Try a lower learning rate."
             )
-        keys = applied[0] if applied else {}
-        means = {key: fmean(stats[key] for stats in applied) for key in keys}
-        skipped = len(history) - len(applied)
-        return means | {"replay_gap": history[0]["replay_gap"], "skipped_updates": skipped}
+        return reports
 
-    def backward(self, minibatch: Sequence[Example]) -> dict[str, float]:
+    def backward(self, minibatch: Sequence[Example]) -> Tokens:
         """Accumulate the gradient of a minibatch's mean loss. How it is packed makes no difference."""
-        options = self.options
-        tokens = sum(len(example.context.actions) for example in minibatch)
-        stats: dict[str, float] = defaultdict(float)
+        options, parts = self.options, []
+        count = sum(len(example.context.actions) for example in minibatch)
         for indices in self.policy.packs([example.context for example in minibatch], options.pack_tokens):
             pack = [minibatch[index] for index in indices]
             old_logprobs, old_values, advantages, returns = (
                 torch.cat([getattr(example, column) for example in pack])
                 for column in ("logprobs", "values", "advantages", "returns")
             )
-            logprobs, values, entropies = self.policy(
-                [example.context for example in pack], options.temperature
-            )
+            with self.accelerator.autocast():
+                logprobs, values, entropies = self.policy([e.context for e in pack], options.temperature)
             policy_loss, clipped = losses.policy_loss(logprobs, old_logprobs, advantages, options.cliprange)
             value_loss, value_clipped = losses.value_loss(
                 values, old_values, returns, options.cliprange_value
             )
-            self.accelerator.backward((policy_loss + options.vf_coef * value_loss).sum() / tokens)
+            self.accelerator.backward((policy_loss + options.vf_coef * value_loss).sum() / count)
 
-            by_token = {
-                "loss/policy": policy_loss,
-                "loss/value": value_loss,
-                "clipped/policy": clipped,
-                "clipped/value": value_clipped,
-                "entropy": entropies,
-                "kl/step": losses.approximate_kl(logprobs, old_logprobs),
-            }
-            for key, column in by_token.items():
-                stats[key] += column.sum().item() / tokens
-            gap = (logprobs - old_logprobs).abs().max().nan_to_num(nan=torch.finfo(logprobs.dtype).max)
-            stats["replay_gap"] = max(stats["replay_gap"], gap.item())
-        return dict(stats)
+            of_policy = logprobs - old_logprobs, entropies, advantages, policy_loss, clipped
+            of_critic = values, old_values, returns, value_loss, value_clipped
+            parts.append([column.detach().to(logprobs) for column in (*of_policy, *of_critic)])
+        return Tokens(*map(torch.cat, zip(*parts, strict=True)))
 
-    def _apply(self) -> float:
-        """Step the optimiser, unless the gradient is not finite. Returns its norm before clipping."""
-        limit = self.options.max_grad_norm or float("inf")
+    def _apply(self, tokens: Tokens) -> Report:
+        """Step the optimiser, unless the gradient is not finite or the policy has run away."""
+        limit = self.options.max_grad_norm or math.inf
         norm = float(self.accelerator.clip_grad_norm_(self.policy.parameters(), limit))
-        if norm < float("inf") or self.accelerator.scaler is not None:  # a scaler does its own skipping
+        applied = math.isfinite(norm) and not tokens.log_ratios.exp().mean() > self.options.max_ratio
+        if applied:
             self.optimizer.step()
+        elif self.accelerator.scaler is not None:
+            self.accelerator.scaler.update()
         self.optimizer.zero_grad()
-        return norm
+        return Report(tokens, norm, applied)

@@ -1,0 +1,102 @@
+"""The settings of the step-style trainer, with trl 0.11.4's names, order and defaults."""
+
+import math
+import sys
+import warnings
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from ..errors import TextEnvError, unknown
+
+_KL_PENALTIES = ("kl", "abs", "mse", "full")
+_COUNTS = ("batch_size", "mini_batch_size", "gradient_accumulation_steps", "ppo_epochs")
+_NO_EFFECT = {"push_to_hub_if_best_kwargs": {}, "compare_steps": 1, "dataset_num_proc": None}
+
+
+@dataclass
+class PPOConfig:
+    """`exp_name`, `task_name`, `model_name`, `query_dataset` and `reward_model` are labels for a tracker."""
+
+    exp_name: str = field(default_factory=lambda: Path(sys.argv[0]).stem)
+    seed: int = 0
+    log_with: str | None = None
+    task_name: str | None = None
+    model_name: str = "gpt2"
+    query_dataset: str = "stanfordnlp/imdb"
+    reward_model: str = "sentiment-analysis:lvwerra/distilbert-imdb"
+    remove_unused_columns: bool = True
+    tracker_kwargs: dict[str, Any] = field(default_factory=dict)
+    accelerator_kwargs: dict[str, Any] = field(default_factory=dict)
+    project_kwargs: dict[str, Any] = field(default_factory=dict)
+    tracker_project_name: str = "trl"
+    push_to_hub_if_best_kwargs: dict[str, Any] = field(default_factory=dict)
+    steps: int = 20000
+    learning_rate: float = 1.41e-5
+    adap_kl_ctrl: bool = True
+    init_kl_coef: float = 0.2
+    kl_penalty: Literal["kl", "abs", "mse", "full"] = "kl"
+    target: float = 6.0
+    horizon: float = 10000.0
+    gamma: float = 1.0
+    lam: float = 0.95
+    cliprange: float = 0.2
+    cliprange_value: float = 0.2
+    vf_coef: float = 0.1
+    batch_size: int = 128
+    forward_batch_size: int | None = None
+    mini_batch_size: int = 128
+    gradient_accumulation_steps: int = 1
+    world_size: int | None = None
+    ppo_epochs: int = 4
+    max_grad_norm: float | None = None
+    optimize_cuda_cache: bool | None = None
+    optimize_device_cache: bool = False
+    early_stopping: bool = False
+    target_kl: float = 1.0
+    compare_steps: int = 1
+    ratio_threshold: float = 10.0
+    use_score_scaling: bool = False
+    use_score_norm: bool = False
+    score_clip: float | None = None
+    whiten_rewards: bool = False
+    gradient_checkpointing: bool = False
+    # Like `world_size`, the next five are derived, here or by the trainer.
+    is_encoder_decoder: bool | None = None
+    is_peft_model: bool | None = None
+    backward_batch_size: int | None = None
+    global_backward_batch_size: int | None = None
+    global_batch_size: int | None = None
+    dataset_num_proc: int | None = None
+
+    def __post_init__(self) -> None:
+        if self.forward_batch_size is not None:
+            self.mini_batch_size = self.forward_batch_size
+        for name in _COUNTS:
+            if getattr(self, name) < 1:
+                raise TextEnvError(f"`{name}` must be at least 1, but is {getattr(self, name)}.")
+        self.backward_batch_size = self.mini_batch_size * self.gradient_accumulation_steps
+        if self.batch_size % self.backward_batch_size:
+            raise TextEnvError(
+                f"`batch_size` ({self.batch_size}) must be a multiple of "
+                f"`mini_batch_size * gradient_accumulation_steps` ({self.backward_batch_size})."
+            )
+        if self.kl_penalty not in _KL_PENALTIES:
+            raise unknown("kl_penalty", self.kl_penalty, _KL_PENALTIES)
+        self.total_ppo_epochs = math.ceil(self.steps / self.batch_size)
+        for name, default in _NO_EFFECT.items():
+            if getattr(self, name) != default:
+                warnings.warn(f"PPOConfig.{name} has no effect in text-env.", stacklevel=3)
+        if self.use_score_norm and not self.use_score_scaling:
+            warnings.warn("PPOConfig.use_score_norm has no effect without use_score_scaling.", stacklevel=3)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every field, with nested keys joined by `/`."""
+        return _flat(vars(self))
+
+
+def _flat(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for key, value in nested.items():
+        flat |= _flat(value, f"{prefix}{key}/") if isinstance(value, dict) else {f"{prefix}{key}": value}
+    return flat

@@ -1,0 +1,83 @@
+"""The statistics that `step` returns, under trl 0.11.4's keys."""
+
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..models.policy import Context
+from ..training.update import Report, Tokens
+from .credit import variance
+
+
+def rollout_stats(
+    episodes: Sequence[Sequence[Context]],
+    scores_B: Tensor,
+    logprobs_T: Tensor,
+    reference_T: Tensor,
+    kls_T: Tensor,
+    kl_coef: float,
+) -> dict[str, Any]:
+    sizes = [sum(len(context.actions) for context in contexts) for contexts in episodes]
+    kls_B = torch.stack([part.sum() for part in kls_T.split(sizes)])
+    return {
+        "objective/kl": kls_B.mean().item(),
+        "objective/kl_dist": kls_B.cpu().numpy(),
+        "objective/logprobs": _by_position(episodes, logprobs_T),
+        "objective/ref_logprobs": _by_position(episodes, reference_T),
+        "objective/kl_coef": kl_coef,
+        "objective/entropy": -logprobs_T.sum().item() / len(episodes),
+        "ppo/mean_non_score_reward": -kl_coef * kls_T.mean().item(),
+        "ppo/mean_scores": scores_B.mean().item(),
+        "ppo/std_scores": variance(scores_B).sqrt().item(),
+    }
+
+
+def length_stats(name: str, rows: Sequence[Tensor]) -> dict[str, Any]:
+    lengths = torch.tensor([torch.as_tensor(row).numel() for row in rows], dtype=torch.float32)
+    return {
+        f"tokens/{name}_len_mean": lengths.mean().item(),
+        f"tokens/{name}_len_std": variance(lengths).sqrt().item(),
+        f"tokens/{name}_dist": lengths.numpy(),
+    }
+
+
+def update_stats(reports: Sequence[Report], vf_coef: float) -> dict[str, Any]:
+    """Means over the minibatches, and two arrays with an entry for each token of each."""
+    each = [_minibatch_stats(report.tokens, vf_coef) for report in reports]
+    stats: dict[str, Any] = {f"ppo/{key}": fmean(own[key].item() for own in each) for key in each[0]}
+    spread = stats["ppo/returns/var"]
+    stats["ppo/val/var_explained"] = 1 - stats["ppo/val/error"] / spread if spread else 0.0
+    stats["ppo/policy/advantages"] = torch.cat([r.tokens.advantages for r in reports]).cpu().numpy()
+    stats["ppo/policy/ratio"] = torch.cat([r.tokens.log_ratios for r in reports]).exp().cpu().numpy()
+    return stats
+
+
+def _minibatch_stats(tokens: Tokens, vf_coef: float) -> dict[str, Tensor]:
+    return {
+        "loss/policy": tokens.policy_losses.mean(),
+        "loss/value": tokens.value_losses.mean(),
+        "loss/total": (tokens.policy_losses + vf_coef * tokens.value_losses).mean(),
+        "policy/entropy": tokens.entropies.mean(),
+        "policy/approxkl": tokens.log_ratios.square().mean() / 2,
+        "policy/policykl": -tokens.log_ratios.mean(),
+        "policy/clipfrac": tokens.policy_clipped.mean(),
+        "policy/advantages_mean": tokens.advantages.mean(),
+        "returns/mean": tokens.returns.mean(),
+        "returns/var": variance(tokens.returns),
+        "val/vpred": tokens.values.mean(),
+        "val/error": (tokens.values - tokens.returns).square().mean(),
+        "val/clipfrac": tokens.value_clipped.mean(),
+        "val/mean": tokens.old_values.mean(),
+        "val/var": variance(tokens.old_values),
+    }
+
+
+def _by_position(episodes: Sequence[Sequence[Context]], numbers_T: Tensor) -> Any:
+    """A row an episode, where column `i` is for token `i + 1`. Tokens that are not trained have 0."""
+    places = [(row, at - 1) for row, contexts in enumerate(episodes) for c in contexts for at in c.actions]
+    table = torch.zeros(len(episodes), max(len(c.token_ids) for contexts in episodes for c in contexts) - 1)
+    table[tuple(torch.tensor(places).T)] = numbers_T.to(table)
+    return table.numpy()

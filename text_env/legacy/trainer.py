@@ -1,0 +1,319 @@
+"""The step-style trainer: the script plays the episodes, and hands each batch to `step`."""
+
+import math
+import os
+import time
+import warnings
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import islice, pairwise
+from typing import Any
+
+import torch
+from accelerate import Accelerator
+from accelerate.utils import ProjectConfiguration
+from accelerate.utils.memory import clear_device_cache
+from torch import Tensor
+from torch.utils.data import DataLoader
+
+from ..codec import Codec
+from ..errors import TextEnvError
+from ..models import machine
+from ..models.policy import Context, Policy
+from ..models.seq2seq import decoder_start, policy_of
+from ..sampling.options import sampler_for
+from ..training.advantages import RunningMoments
+from ..training.kl import KLController, Reference
+from ..training.update import Example, Update, UpdateOptions
+from . import batch, credit, stats
+from .config import PPOConfig
+from .randomness import set_seed
+from .value_head import ModelWithValueHead, create_reference_model
+
+_PACK_TOKENS = 1024
+_USED_COLUMNS = ("input_ids", "attention_mask", "label", "query", "response")
+_PHASES = ("forward_pass", "compute_rewards", "compute_advantages", "optimize_step", "calc_stats")
+_NEVER_CALLED = (
+    "_early_stop",
+    "_generate_batched",
+    "_kl_penalty",
+    "_remove_unused_columns",
+    "_save_pretrained",
+    "_set_signature_columns_if_needed",
+    "_step_safety_checker",
+    "batched_forward_pass",
+    "compute_advantages",
+    "compute_rewards",
+    "create_model_card",
+    "gather_stats",
+    "loss",
+    "prepare_model_inputs",
+    "record_step_stats",
+    "train_minibatch",
+)
+
+
+class PPOTrainer:
+    """PPO on queries, responses and scores, as in trl 0.11.4.
+
+    With no `ref_model` the reference is a frozen copy of `model`; for a LoRA model it is always the model
+    with its adapter off.
+    """
+
+    def __init__(
+        self,
+        config: PPOConfig | None = None,
+        model: ModelWithValueHead | None = None,
+        ref_model: ModelWithValueHead | None = None,
+        tokenizer: Any = None,
+        dataset: Any = None,
+        optimizer: torch.optim.Optimizer | None = None,
+        data_collator: Callable[..., Any] | None = None,
+        num_shared_layers: int | None = None,
+        lr_scheduler: Any = None,
+        training_data_collator: Callable[..., Any] | None = None,
+    ) -> None:
+        if not isinstance(config, PPOConfig):
+            raise TextEnvError(f"`config` must be a text_env.PPOConfig, not {type(config).__name__}.")
+        if not isinstance(model, ModelWithValueHead) or not isinstance(ref_model, ModelWithValueHead | None):
+            raise TextEnvError(
+                "Load `model` and `ref_model` with AutoModelForCausalLMWithValueHead or its twin."
+            )
+        if not hasattr(tokenizer, "decode"):
+            raise TextEnvError(f"`tokenizer` must be the model's tokenizer, not {type(tokenizer).__name__}.")
+        _check_trainable(model)
+        if overridden := [name for name in _NEVER_CALLED if hasattr(self, name)]:
+            names = ", ".join(overridden)
+            warnings.warn(f"{type(self).__name__} defines {names}, which text-env never calls.", stacklevel=2)
+        if training_data_collator is not None:
+            warnings.warn("`training_data_collator` has no effect: batches are packed.", stacklevel=2)
+
+        set_seed(config.seed)
+        self.config, self.tokenizer, self.dataset = config, tokenizer, dataset
+        self.accelerator = _accelerator(config)
+        self.current_device, self.current_step = self.accelerator.device, 0
+        self.is_peft_model = config.is_peft_model = model.is_peft_model
+        self.is_encoder_decoder = config.is_encoder_decoder = model.config.is_encoder_decoder
+        config.world_size, config.global_batch_size = 1, config.batch_size
+        config.global_backward_batch_size = config.backward_batch_size
+        labels = {
+            key: str(value) if not isinstance(value, int | float) else value
+            for key, value in config.to_dict().items()
+        }
+        self.accelerator.init_trackers(config.tracker_project_name, labels, config.tracker_kwargs)
+
+        if ref_model is None and not self.is_peft_model:
+            ref_model = create_reference_model(model, num_shared_layers)
+        elif num_shared_layers is not None:
+            warnings.warn("`num_shared_layers` has no effect beside `ref_model` or LoRA.", stacklevel=2)
+        if config.gradient_checkpointing:
+            model.pretrained_model.activation_checkpointing_enable()
+        if not getattr(model.pretrained_model, "hf_device_map", None):
+            model.to(self.current_device)
+        if optimizer is None:
+            trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
+            optimizer = torch.optim.Adam(trainable, lr=config.learning_rate, fused=True)
+        self.dataloader = None if dataset is None else self.prepare_dataloader(dataset, data_collator)
+        self.model, self.optimizer, self.dataloader, self.lr_scheduler = self.accelerator.prepare(
+            model, optimizer, self.dataloader, lr_scheduler, device_placement=[False, True, True, True]
+        )
+        self.ref_model = ref_model
+        self.kl_ctl = KLController(
+            config.init_kl_coef, config.target if config.adap_kl_ctrl else None, config.horizon
+        )
+        self.running = RunningMoments()
+        self._policy = policy_of(model, model.v_head.summary)
+        if ref_model is None or self.is_peft_model:
+            self._reference = Reference(self._policy, adapter_off=True)
+        else:
+            if not getattr(ref_model.pretrained_model, "hf_device_map", None):
+                ref_model.to(self.current_device)
+            self._reference = Reference(policy_of(ref_model), adapter_off=False)
+
+    def prepare_dataloader(
+        self, dataset: Any, data_collator: Callable[..., Any] | None = None
+    ) -> DataLoader[Any]:
+        """Shuffled batches of `batch_size`, without the last short one."""
+        if self.config.remove_unused_columns and hasattr(dataset, "remove_columns"):
+            dataset = dataset.remove_columns(
+                [name for name in dataset.column_names if name not in _USED_COLUMNS]
+            )
+        return DataLoader(
+            dataset, self.config.batch_size, shuffle=True, collate_fn=data_collator, drop_last=True
+        )
+
+    def generate(
+        self,
+        query_tensor: Tensor | Sequence[Tensor],
+        length_sampler: Callable[[], int] | None = None,
+        batch_size: int = 4,
+        return_prompt: bool = True,
+        generate_ref_response: bool = False,
+        **generation_kwargs: Any,
+    ) -> Any:
+        """A list of responses for a list of queries; for one query, a batch of one.
+
+        `length_sampler` gives `max_new_tokens` for each `batch_size` queries. With `generate_ref_response`,
+        the reference's responses come second in a pair.
+        """
+        single = isinstance(query_tensor, Tensor)
+        queries = [query_tensor] if isinstance(query_tensor, Tensor) else list(query_tensor)
+        if any(query.ndim != 1 for query in queries):
+            raise TextEnvError("`query_tensor` must be a tensor with one dimension, or a list of them.")
+        cut_at_eos = generation_kwargs.pop("remove_padding", not single)
+        generation_kwargs.pop("pad_to_multiple_of", None)  # padding never changes a response here
+        lengths = []
+        if length_sampler is not None:
+            lengths = [int(length_sampler()) for _ in range(0, len(queries), batch_size)]
+            generation_kwargs["max_new_tokens"] = max(lengths, default=1)
+
+        def respond(policy: Policy) -> Any:
+            sampler = sampler_for(policy, self.tokenizer, generation_kwargs)
+            if cut_at_eos:
+                sampler.eos_ids |= {self.tokenizer.eos_token_id}
+            drafts = [sampler.draft(query.tolist()) for query in queries]
+            for index, draft in enumerate(drafts if lengths else ()):
+                draft.room = min(draft.room, lengths[index // batch_size])
+            sampler.write(drafts, (), Codec(self.tokenizer))
+            start = [decoder_start(policy.model)] if self.is_encoder_decoder else None
+            rows = [(start or (d.context if return_prompt else [])) + d.token_ids for d in drafts]
+            responses = [torch.tensor(row, device=self.current_device) for row in rows]
+            return responses[0][None] if single else responses
+
+        responses = respond(self._policy)
+        if not generate_ref_response:
+            return responses
+        with self._reference.active():
+            return responses, respond(self._reference.policy)
+
+    def step(
+        self,
+        queries: Sequence[Tensor],
+        responses: Sequence[Tensor],
+        scores: Sequence[Tensor | float],
+        response_masks: Sequence[Tensor] | None = None,
+    ) -> dict[str, Any]:
+        """Run PPO's epochs on one batch, and return its statistics. Tokens with mask 0 are not trained."""
+        config, clock = self.config, [time.perf_counter()]
+        episodes = batch.episode_contexts(self._policy, queries, responses, response_masks, config.batch_size)
+        scores_B = credit.scaled_scores(batch.checked_scores(scores, config.batch_size), self.running, config)
+        contexts = [context for own in episodes for context in own]
+        logprobs_T, values_T, reference_T, kls_T = self._measure(contexts)
+        clock.append(time.perf_counter())
+        penalties_T = -self.kl_ctl.value * kls_T
+        clock.append(time.perf_counter())
+
+        sizes = [sum(len(context.actions) for context in own) for own in episodes]
+        advantages_T, returns_T = credit.advantages_and_returns(
+            scores_B, penalties_T, values_T, sizes, config
+        )
+        lengths = [len(context.actions) for context in contexts]
+        columns = (column.split(lengths) for column in (logprobs_T, values_T, advantages_T, returns_T))
+        examples = map(Example, contexts, *columns)
+        trained = [list(islice(examples, len(own))) for own in episodes if own]
+        clock.append(time.perf_counter())
+
+        update = Update(self._policy, self.optimizer, self.accelerator, _update_options(config))
+        reports = update(trained, seed=int(torch.randint(2**62, ())))
+        if skipped := sum(not report.applied for report in reports):
+            why = "a mean ratio above `ratio_threshold`, or a gradient that was not finite"
+            warnings.warn(f"{skipped} of {len(reports)} minibatches were skipped, for {why}.", stacklevel=2)
+        clock.append(time.perf_counter())
+
+        result = stats.rollout_stats(episodes, scores_B, logprobs_T, reference_T, kls_T, self.kl_ctl.value)
+        result |= stats.length_stats("queries", queries) | stats.length_stats("responses", responses)
+        result |= stats.update_stats(reports, config.vf_coef)
+        result["ppo/learning_rate"] = self.optimizer.param_groups[0]["lr"]
+        clock.append(time.perf_counter())
+        result |= {f"time/ppo/{name}": b - a for name, (a, b) in zip(_PHASES, pairwise(clock), strict=True)}
+        result["time/ppo/total"] = clock[-1] - clock[0]
+
+        self.kl_ctl.update(result["objective/kl"], config.batch_size)
+        if self.lr_scheduler is not None:
+            self.lr_scheduler.step()
+        if config.optimize_device_cache or config.optimize_cuda_cache:
+            clear_device_cache(garbage_collection=True)
+        return result
+
+    def log_stats(
+        self,
+        stats: Mapping[str, Any],
+        batch: Mapping[str, Any],
+        rewards: Sequence[Tensor | float],
+        columns_to_log: Iterable[str] = ("query", "response"),
+    ) -> None:
+        """Send a step's statistics to the tracker that `log_with` names; wandb also gets the texts."""
+        rewards_B = torch.tensor([float(reward) for reward in rewards])
+        logs = {
+            **stats,
+            "env/reward_mean": rewards_B.mean().item(),
+            "env/reward_std": credit.variance(rewards_B).sqrt().item(),
+            "env/reward_dist": rewards_B.numpy(),
+        }
+        if self.config.log_with == "wandb":
+            import wandb
+
+            columns = list(columns_to_log)
+            if missing := [column for column in columns if column not in batch]:
+                raise TextEnvError(f"`batch` has no {missing[0]!r} to log. Its keys are: {', '.join(batch)}.")
+            rows = zip(*(batch[column] for column in columns), rewards_B.tolist(), strict=True)
+            logs["game_log"] = wandb.Table(columns=[*columns, "reward"], data=list(map(list, rows)))
+        self.current_step += 1
+        self.accelerator.log(logs, step=None if self.config.log_with == "wandb" else self.current_step)
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
+        """Write the model or its adapter, the value head and the tokenizer."""
+        self.accelerator.unwrap_model(self.model).save_pretrained(save_directory)
+        self.tokenizer.save_pretrained(save_directory)
+
+    def _measure(self, contexts: list[Context]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """For each action: its log-probability, its value, the reference's log-probability, and the KL."""
+        self._policy.eval()
+        self._reference.policy.eval()
+        with self.accelerator.autocast():
+            scores = self._policy.score(contexts, 1, _PACK_TOKENS)
+            logprobs_T, values_T, _ = map(torch.cat, zip(*scores, strict=True))
+            reference_T = torch.cat(self._reference.logprobs(contexts, 1, _PACK_TOKENS)).to(logprobs_T)
+            if self.config.kl_penalty == "full":
+                kls_T = torch.cat(self._reference.exact_kl(self._policy, contexts, _PACK_TOKENS))
+            else:
+                kls_T = credit.sampled_kl(logprobs_T - reference_T, self.config.kl_penalty)
+        return logprobs_T, values_T.to(logprobs_T), reference_T, kls_T
+
+
+def _check_trainable(model: ModelWithValueHead) -> None:
+    trainable = [parameter for parameter in model.pretrained_model.parameters() if parameter.requires_grad]
+    if any(parameter.dtype == torch.float16 for parameter in trainable):
+        raise TextEnvError(
+            "Adam turns float16 weights into NaN. Load the model in float32, or train a LoRA adapter."
+        )
+    if not trainable:
+        warnings.warn(
+            "Only the value head is trainable. Load a saved adapter with is_trainable=True.", stacklevel=3
+        )
+
+
+def _accelerator(config: PPOConfig) -> Accelerator:
+    machine.refuse_several_processes()
+    if "ACCELERATE_MIXED_PRECISION" in os.environ and torch.get_num_threads() == 1:
+        torch.set_num_threads(machine.usable_cores())  # `accelerate launch` exports OMP_NUM_THREADS=1
+    project = ProjectConfiguration(**config.project_kwargs)
+    accelerator = Accelerator(log_with=config.log_with, project_config=project, **config.accelerator_kwargs)
+    if config.log_with and not accelerator.log_with:
+        raise TextEnvError(f"log_with='{config.log_with}' needs that package: pip install {config.log_with}")
+    return accelerator
+
+
+def _update_options(config: PPOConfig) -> UpdateOptions:
+    return UpdateOptions(
+        # Packing bounds the memory, so accumulated minibatches are simply one larger one.
+        mini_batch_size=config.mini_batch_size * config.gradient_accumulation_steps,
+        ppo_epochs=config.ppo_epochs,
+        temperature=1.0,
+        cliprange=config.cliprange,
+        cliprange_value=config.cliprange_value,
+        vf_coef=config.vf_coef,
+        max_grad_norm=config.max_grad_norm,
+        pack_tokens=_PACK_TOKENS,
+        max_ratio=config.ratio_threshold,
+        stop_kl=1.5 * config.target_kl if config.early_stopping else math.inf,
+    )

@@ -1,0 +1,148 @@
+"""A transformers model with a value head beside its LM head."""
+
+import copy
+import os
+import re
+from pathlib import Path
+from typing import Any, ClassVar, Self, TypeVar
+
+import torch
+from peft import PeftModel
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
+
+from ..errors import TextEnvError
+from ..models.passes import Model
+from ..training.saving import VALUE_HEAD_FILE
+from .loading import hub_options, load_model, saved_value_head
+
+Module = TypeVar("Module", bound=nn.Module)
+_HEAD_OPTIONS = ("summary_dropout_prob", "v_head_init_strategy", "v_head_initializer_range")
+_FROM_THE_MODEL = (
+    "config",
+    "device",
+    "dtype",
+    "enable_input_require_grads",
+    "generation_config",
+    "gradient_checkpointing_disable",
+    "gradient_checkpointing_enable",
+    "prepare_inputs_for_generation",
+)
+
+
+class ValueHead(nn.Module):
+    def __init__(self, width: int, dropout: float) -> None:
+        super().__init__()
+        self.dropout = nn.Dropout(dropout) if dropout else nn.Identity()
+        self.summary = nn.Linear(width, 1)
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        values: Tensor = self.summary(self.dropout(hidden_states).to(self.summary.weight))
+        return values
+
+
+class ModelWithValueHead(nn.Module):
+    transformers_parent_class: ClassVar[Any]
+
+    def __init__(
+        self,
+        pretrained_model: Model,
+        summary_dropout_prob: float | None = 0.1,
+        v_head_init_strategy: str | None = None,
+        v_head_initializer_range: float = 0.2,
+    ) -> None:
+        super().__init__()
+        if (head := pretrained_model.get_output_embeddings()) is None:
+            raise TextEnvError(f"{type(pretrained_model).__name__} has no language-model head.")
+        if pretrained_model.config.is_encoder_decoder != hasattr(self, "is_encoder_decoder"):
+            raise TextEnvError(f"{type(self).__name__} cannot wrap a {type(pretrained_model).__name__}.")
+        self.pretrained_model: Model = pretrained_model
+        self.is_peft_model = isinstance(pretrained_model, PeftModel)
+        self.is_loaded_in_4bit = getattr(pretrained_model, "is_loaded_in_4bit", False)
+        self.is_loaded_in_8bit = getattr(pretrained_model, "is_loaded_in_8bit", False)
+        self.v_head = ValueHead(head.weight.shape[1], summary_dropout_prob or 0)
+        if v_head_init_strategy == "normal":
+            nn.init.normal_(self.v_head.summary.weight, std=v_head_initializer_range)
+            nn.init.zeros_(self.v_head.summary.bias)
+        self.v_head.to(pretrained_model.device)
+        self.eval()
+
+    @classmethod
+    def from_pretrained(cls, pretrained_model_name_or_path: Any, *arguments: Any, **options: Any) -> Self:
+        """Wrap a model, or load one by name or folder, with its value head if one was saved.
+
+        Takes transformers' options, `peft_config`, and `is_trainable` for a saved adapter.
+        """
+        source = pretrained_model_name_or_path
+        head_options = {name: options.pop(name) for name in _HEAD_OPTIONS if name in options}
+        wrapper = cls(load_model(cls.transformers_parent_class, source, arguments, options), **head_options)
+        if isinstance(source, str | os.PathLike) and (
+            saved := saved_value_head(source, hub_options(options))
+        ):
+            wrapper.v_head.summary.load_state_dict(saved)
+        return wrapper
+
+    def forward(
+        self,
+        input_ids: Tensor | None = None,
+        past_key_values: Any = None,
+        attention_mask: Tensor | None = None,
+        return_past_key_values: bool = False,
+        **kwargs: Any,
+    ) -> tuple[Any, ...]:
+        """Logits, loss (with `labels`) and values; and the cache, if asked for."""
+        kwargs |= {"output_hidden_states": True} | (
+            {} if past_key_values is None else {"cache": past_key_values}
+        )
+        output = self.pretrained_model(input_ids=input_ids, attention_mask=attention_mask, **kwargs)
+        states = output.decoder_hidden_states if hasattr(self, "is_encoder_decoder") else output.hidden_states
+        result = output.logits.float(), output.loss, self.v_head(states[-1]).squeeze(-1)
+        return (*result, output.cache) if return_past_key_values else result
+
+    def generate(self, *arguments: Any, **options: Any) -> Any:
+        if isinstance(options.get("top_k"), float):  # old scripts pass 0.0
+            options["top_k"] = int(options["top_k"])
+        return self.pretrained_model.generate(*arguments, **options)
+
+    def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
+        """Write a folder that plain transformers or peft loads, with the value head in a file of its own."""
+        self.pretrained_model.save_pretrained(save_directory, **options)
+        save_file(self.v_head.summary.state_dict(), Path(save_directory, VALUE_HEAD_FILE))
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.pretrained_model, name) if name in _FROM_THE_MODEL else super().__getattr__(name)
+
+
+class AutoModelForCausalLMWithValueHead(ModelWithValueHead):
+    """A causal language model with a value head."""
+
+    transformers_parent_class = AutoModelForCausalLM
+
+
+class AutoModelForSeq2SeqLMWithValueHead(ModelWithValueHead):
+    """An encoder-decoder model with a value head on its decoder."""
+
+    transformers_parent_class = AutoModelForSeq2SeqLM
+    is_encoder_decoder = True  # old scripts test for the attribute's presence, so the causal class has none
+
+
+def create_reference_model(
+    model: Module, num_shared_layers: int | None = None, pattern: str | None = None
+) -> Module:
+    """A frozen copy. With `num_shared_layers`, all that lies below that layer is frozen in both, and shared.
+
+    `pattern` names the layers, as in `"transformer.h.{layer}"`, where their name is not a usual one.
+    """
+    shared: list[torch.nn.Parameter] = []
+    if num_shared_layers is not None:
+        names, parameters = zip(*model.named_parameters(), strict=True)
+        usual = rf"\b(h|layers|block)\.{num_shared_layers}"
+        layer = re.compile((re.escape(pattern.format(layer=num_shared_layers)) if pattern else usual) + r"\b")
+        if (first := next((at for at, name in enumerate(names) if layer.search(name)), None)) is None:
+            raise TextEnvError(
+                f"The model has no layer {num_shared_layers}. Check the number, or pass `pattern`."
+            )
+        shared = [parameter.requires_grad_(False) for parameter in parameters[:first]]
+    reference = copy.deepcopy(model, {id(parameter): parameter for parameter in shared})
+    return reference.requires_grad_(False).eval()

@@ -1,0 +1,1 @@
+"""Word problems, and a sandboxed interpreter to solve them with."""

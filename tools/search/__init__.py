@@ -1,0 +1,1 @@
+"""BM25 search, and questions that cannot be answered without it."""
