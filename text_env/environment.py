@@ -13,7 +13,7 @@ from .sampling.sampler import Sampler
 from .tasks.play import Play
 from .tasks.simulation import Outcome, finite
 from .tasks.task import Task
-from .tasks.tool import BadArguments, Function, Tool, by_name, wrap
+from .tasks.tool import BadArguments, Function, Tool, by_name, wrap_for_queries
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -66,6 +66,8 @@ class TextEnvironment:
         self.max_length = max_length
         self.generation_kwargs = {} if generation_kwargs is None else generation_kwargs
         self.request_token, self.call_token, self.response_token, self.submit_token = RequestCall().markers
+        self.current_device = getattr(model, "device", "cpu")
+        self.is_encoder_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
         self._given_sampler = sampler
         self._plays: dict[int, Play] = {}  # by the id of each one's current history
         self._memo: dict[str, tuple[Any, Any]] = {}
@@ -77,7 +79,7 @@ class TextEnvironment:
         plays = []
         for query in queries:
             history = TextHistory.from_segments([self._codec.segment("prompt", (self.prompt or "") + query)])
-            history.device = self.current_device
+            history.device = getattr(self.model, "device", "cpu")
             check_fit(history, self._sampler.window, "the model's window")
             plays.append(self._play_of(history))
         self._loop(plays)
@@ -254,15 +256,23 @@ class TextEnvironment:
         turn = history.segments[-1]
         if self._dialect.answer(turn.text) is not None:
             return "answer"
-        # With `eos_token_id=-1` a turn runs on past the tokenizer's own, which still ends the episode.
-        eos = {*self._sampler.eos_ids, getattr(self.tokenizer, "eos_token_id", None)}
-        if turn.source == "model" and not eos.isdisjoint(turn.token_ids):
+        if turn.source == "model" and self._holds_eos(turn):
             return "eos"
         if self._dialect.attempts_call(turn.text):
             return None
+        if turn.token_ids and turn.token_ids[-1] in self._sampler.eos_ids:  # the model's or the caller's
+            return "eos"
         if self._is_full(history):
             return "max_length"
         return "max_new_tokens" if len(turn.token_ids) == self._sampler.max_new_tokens else "no_call"
+
+    def _holds_eos(self, turn: Segment) -> bool:
+        """Anywhere in it, since with `eos_token_id=-1` a turn runs on past the tokenizer's own."""
+        if self.tokenizer is None or self.tokenizer.eos_token is None:
+            return False
+        if turn.token_texts is None:  # appended by hand, so its tokens need not be its text's
+            return str(self.tokenizer.eos_token) in turn.text
+        return self.tokenizer.eos_token_id in turn.token_ids
 
     def _is_full(self, history: TextHistory) -> bool:
         return self._limit is not None and history.token_count >= self._limit
@@ -275,12 +285,8 @@ class TextEnvironment:
         if name not in self.tools:
             return None
         function = self.tools[name]
-        tool: Tool = self._kept(f"tool {name}", id(function), lambda: wrap(function, name))
+        tool: Tool = self._kept(f"tool {name}", id(function), lambda: wrap_for_queries(function, name))
         return tool
-
-    @property
-    def current_device(self) -> Any:
-        return getattr(self.model, "device", "cpu")
 
     @property
     def _limit(self) -> int | None:

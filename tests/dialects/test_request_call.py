@@ -48,7 +48,7 @@ def test_markers_are_literal():
 def test_any_text_parses_as_the_grammar_says(text):
     body = re.search("<request>(.*?)<call>", text, re.DOTALL)
     match = body and re.search("<(.*?)>(.*)", body[1], re.DOTALL)
-    assert DIALECT.parse(text) == (match.groups() if match else None)
+    assert DIALECT.parse(text) == ((match[1].strip(), match[2]) if match else None)
 
 
 @given(st.from_regex(r"\w+", fullmatch=True), TEXTS.filter(lambda query: "<call>" not in query))

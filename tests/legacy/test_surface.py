@@ -1,5 +1,6 @@
 import copy
 import dataclasses
+import functools
 import runpy
 import sys
 from pathlib import Path
@@ -9,7 +10,7 @@ import torch
 from datasets import Dataset
 from peft import LoraConfig
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from transformers import AutoTokenizer, HfArgumentParser
+from transformers import AutoTokenizer, GenerationConfig, HfArgumentParser
 
 import text_env
 from benchmarks import trl_oracle
@@ -111,6 +112,8 @@ def test_flan_t5_plays_with_added_markers_and_trains_with_lora():
     model = AutoModelForSeq2SeqLMWithValueHead.from_pretrained("google/flan-t5-small", peft_config=adapter)
     trainer = PPOTrainer(PPOConfig(batch_size=2, mini_batch_size=2, ppo_epochs=2), model, None, tokenizer)
     environment = TextEnvironment(model, tokenizer, [echo], lambda t: [1.0, 0.0], "Translate to German: ")
+    written = tokenizer.decode(tokenizer.encode(call("echo", "hi"), add_special_tokens=False))
+    assert environment.step(TextHistory(written, [5], system=False)).last_text_segment == "hi<response>"
     queries, responses, masks, rewards, _ = environment.run(["The house is small.", "Thanks."])
     assert (
         responses[0].tolist() == model.generate(input_ids=queries[0][None], max_new_tokens=20)[0, 1:].tolist()
@@ -277,3 +280,47 @@ def test_an_overridden_generate_batched_writes_the_turns(gpt2_tokenizer):
             return [torch.tensor(self.tokenizer.encode("yes<submit>")) for _ in query_tensors]
 
     assert Canned(None, gpt2_tokenizer, [], zeros).run(["q"])[4][0].text == "qyes<submit>"
+
+
+def test_a_tool_that_takes_one_string_is_called_as_it_always_was(gpt2_tokenizer):
+    seen = []
+
+    def remember(query, memory=seen, where: TextHistory = None):
+        memory.append(query)
+
+    @functools.wraps(remember)
+    def wrapped(text):
+        return remember(text)
+
+    sampler = saying(call("a", '{"memory": 1}'), call("b", "x"))
+    TextEnvironment(None, gpt2_tokenizer, {"a": remember, "b": wrapped}, zeros, sampler=sampler).run(["q"])
+    assert seen == ['{"memory": 1}', "x"]
+
+
+def test_a_stop_id_ends_a_turn_and_its_call_still_runs(model, tokenizer):
+    def played(**options):
+        environment = TextEnvironment(
+            model, tokenizer, {"twice": echo}, zeros, "hah", generation_kwargs=options
+        )
+        return [history.text for history in environment.run(trl_oracle.QUERIES)[4]]
+
+    assert played(eos_token_id=[1, 12, 13, 14, 15]) == played()
+    assert any("<call>" in text and text.count("<response>") for text in played())
+
+
+@pytest.mark.parametrize("unusual", [{}, {"min_new_tokens": 1}], ids=["local", "generate"])
+def test_options_come_from_the_model_then_a_config_then_arguments(model, trainer_of, unusual):
+    trainer, base = trainer_of(model), unusual | {"eos_token_id": None}
+    plain = trainer.generate(QUERIES[0], max_new_tokens=28, **base).tolist()
+    model.generation_config.update(max_length=30, repetition_penalty=5.0)
+    assert trainer.generate(QUERIES[0], repetition_penalty=None, **base).tolist() == plain
+    assert trainer.generate(QUERIES[0], **base).tolist() != plain
+    assert trainer.generate(
+        QUERIES[0], generation_config=GenerationConfig(max_new_tokens=3), **base
+    ).shape == (1, 5)
+
+
+def test_a_replaced_reference_is_used(model, trainer_of):
+    trainer = trainer_of(model)
+    trainer.ref_model = trl_oracle.model(text_env, seed=99)
+    assert abs(trainer.step(QUERIES, RESPONSES, [1.0, 0.0])["objective/kl"]) > 0.1

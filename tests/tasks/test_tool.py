@@ -1,4 +1,4 @@
-from functools import partial
+from functools import partial, wraps
 from typing import Annotated
 
 import pytest
@@ -80,3 +80,13 @@ def test_pydantic_fields_and_validators_apply_and_the_return_hint_is_not_read():
         tool.bind({"item": "tea", "count": -1})
     with pytest.raises(BadArguments, match="KeyError: 'gin'"):
         tool.bind({"item": "gin"})
+
+
+def test_a_default_is_the_functions_own_object_and_a_wrapper_may_rename_parameters():
+    seen = []
+
+    def remember(word: str, memory: list[str] = seen):
+        memory.append(word)
+
+    wrap(wraps(remember)(lambda *args: remember(*args)), "remember").bind({"word": "owl"})()
+    assert seen == ["owl"]

@@ -38,7 +38,8 @@ class RequestCall:
         """The tool's name and the query of a turn's first call; None if it has no well-formed one."""
         body, called, _ = turn.partition(self.request)[2].partition(self.call)
         name, named, query = body.partition("<")[2].partition(">")
-        return (name, query) if called and named else None
+        # Stripped, as SentencePiece decodes a space after a marker that is a token of its own.
+        return (name.strip(), query) if called and named else None
 
     def arguments(self, tool: Tool, query: str) -> dict[str, Any]:
         """A query is a tool's one argument, or a JSON object of several."""

@@ -51,7 +51,7 @@ def episode_contexts(
 
 def _contexts(policy: Policy, query: list[int], response: list[int], mask: list[int]) -> list[Context]:
     seq2seq = policy.model.config.is_encoder_decoder
-    from_generate = seq2seq and response[:1] == [decoder_start(policy.model)]
+    from_generate = seq2seq and response[:1] == [decoder_start(policy.model)] and all(mask[1:])
     if from_generate:
         response, mask = response[1:], mask[1:]
     tokens, actions = query + response, [at for at, chosen in enumerate(mask, len(query)) if chosen]

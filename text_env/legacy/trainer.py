@@ -27,7 +27,7 @@ from ..training.update import Example, Update, UpdateOptions
 from . import batch, credit, stats
 from .config import PPOConfig
 from .randomness import set_seed
-from .value_head import ModelWithValueHead, create_reference_model
+from .value_head import ModelWithValueHead, ValueHead, create_reference_model
 
 _PACK_TOKENS = 1024
 _USED_COLUMNS = ("input_ids", "attention_mask", "label", "query", "response")
@@ -84,6 +84,9 @@ class PPOTrainer:
         if overridden := [name for name in _NEVER_CALLED if hasattr(self, name)]:
             names = ", ".join(overridden)
             warnings.warn(f"{type(self).__name__} defines {names}, which text-env never calls.", stacklevel=2)
+        if type(model).forward is not ModelWithValueHead.forward or type(model.v_head) is not ValueHead:
+            uses = "`pretrained_model` and `v_head.summary`"
+            warnings.warn(f"text-env never calls a custom `forward` or `v_head`, only {uses}.", stacklevel=2)
         if training_data_collator is not None:
             warnings.warn("`training_data_collator` has no effect: batches are packed.", stacklevel=2)
 
@@ -107,8 +110,7 @@ class PPOTrainer:
             warnings.warn("`num_shared_layers` has no effect beside `ref_model` or LoRA.", stacklevel=2)
         if config.gradient_checkpointing:
             model.pretrained_model.activation_checkpointing_enable()
-        if not getattr(model.pretrained_model, "hf_device_map", None):
-            model.to(self.current_device)
+        self._placed(model)
         if optimizer is None:
             trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
             optimizer = torch.optim.Adam(trainable, lr=config.learning_rate, fused=True)
@@ -116,18 +118,28 @@ class PPOTrainer:
         self.model, self.optimizer, self.dataloader, self.lr_scheduler = self.accelerator.prepare(
             model, optimizer, self.dataloader, lr_scheduler, device_placement=[False, True, True, True]
         )
-        self.ref_model = ref_model
+        self.is_distributed = False
         self.kl_ctl = KLController(
             config.init_kl_coef, config.target if config.adap_kl_ctrl else None, config.horizon
         )
         self.running = RunningMoments()
         self._policy = policy_of(model, model.v_head.summary)
-        if ref_model is None or self.is_peft_model:
+        self.ref_model = ref_model
+
+    @property
+    def ref_model(self) -> ModelWithValueHead | None:
+        """May be replaced between steps."""
+        return self._ref_model
+
+    @ref_model.setter
+    def ref_model(self, model: ModelWithValueHead | None) -> None:
+        self._ref_model = model
+        if self.is_peft_model:
             self._reference = Reference(self._policy, adapter_off=True)
+        elif model is None:
+            raise TextEnvError("A model without an adapter needs a `ref_model`.")
         else:
-            if not getattr(ref_model.pretrained_model, "hf_device_map", None):
-                ref_model.to(self.current_device)
-            self._reference = Reference(policy_of(ref_model), adapter_off=False)
+            self._reference = Reference(policy_of(self._placed(model)), adapter_off=False)
 
     def prepare_dataloader(
         self, dataset: Any, data_collator: Callable[..., Any] | None = None
@@ -227,6 +239,11 @@ class PPOTrainer:
         result |= {f"time/ppo/{name}": b - a for name, (a, b) in zip(_PHASES, pairwise(clock), strict=True)}
         result["time/ppo/total"] = clock[-1] - clock[0]
 
+        if result["objective/kl"] < -1:
+            why = (
+                "as happens when responses are not plain samples at temperature 1: check top_k and min_length"
+            )
+            warnings.warn(f"The KL is negative ({result['objective/kl']:.2f}), {why}.", stacklevel=2)
         self.kl_ctl.update(result["objective/kl"], config.batch_size)
         if self.lr_scheduler is not None:
             self.lr_scheduler.step()
@@ -264,6 +281,12 @@ class PPOTrainer:
         """Write the model or its adapter, the value head and the tokenizer."""
         self.accelerator.unwrap_model(self.model).save_pretrained(save_directory)
         self.tokenizer.save_pretrained(save_directory)
+
+    def _placed(self, model: ModelWithValueHead) -> ModelWithValueHead:
+        """On the trainer's device, unless it was loaded with a device map."""
+        return (
+            model if getattr(model.pretrained_model, "hf_device_map", None) else model.to(self.current_device)
+        )
 
     def _measure(self, contexts: list[Context]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """For each action: its log-probability, its value, the reference's log-probability, and the KL."""

@@ -3,6 +3,7 @@
 import copy
 import os
 import re
+import warnings
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
@@ -107,6 +108,10 @@ class ModelWithValueHead(nn.Module):
 
     def save_pretrained(self, save_directory: str | os.PathLike[str], **options: Any) -> None:
         """Write a folder that plain transformers or peft loads, with the value head in a file of its own."""
+        if options.get("push_to_hub"):
+            self.save_pretrained(save_directory)
+            warnings.warn(f"`push_to_hub` has no effect. The model is in {save_directory}.", stacklevel=2)
+            return
         self.pretrained_model.save_pretrained(save_directory, **options)
         save_file(self.v_head.summary.state_dict(), Path(save_directory, VALUE_HEAD_FILE))
 

@@ -25,13 +25,15 @@ _NEUTRAL: dict[str, tuple[Any, ...]] = {
     "repetition_penalty": (1,),
     "no_repeat_ngram_size": (0,),
     "typical_p": (1,),
+    "synced_gpus": (False,),
     "use_cache": (True, False),
     "return_dict_in_generate": (False,),
     "output_scores": (False,),
     "output_attentions": (False,),
     "output_hidden_states": (False,),
 }
-_ARGUMENTS = {"stopping_criteria", "logits_processor", "prefix_allowed_tokens_fn", "tokenizer"}
+_ARGUMENTS = {"stopping_criteria", "logits_processor", "prefix_allowed_tokens_fn", "synced_gpus", "tokenizer"}
+_LIMITS = {"max_new_tokens", "max_length"}
 _NOT_SAMPLING = {"bos_token_id", "pad_token_id", "transformers_version", "_from_model_config"}
 
 
@@ -39,19 +41,15 @@ def sampler_for(policy: Policy, tokenizer: Any, generation_kwargs: Mapping[str, 
     """The fast local sampler where it can honour every option, the model's own included; else `generate`."""
     if tokenizer is None:
         raise TextEnvError("A model needs its tokenizer too.")
-    known = vars(GenerationConfig()).keys() | _ARGUMENTS
-    for name in generation_kwargs.keys() - known:
-        raise unknown("generation option", name, known)
     model = policy.model
-    options = {name: value for name, value in model.generation_config.to_diff_dict().items() if name in known}
-    options |= {name: value for name, value in generation_kwargs.items() if value is not None}
-    options["top_k"] = int(generation_kwargs.get("top_k", options.get("top_k", _CHOICE["top_k"])) or 0)
-
-    given_eos = generation_kwargs.get("eos_token_id")
-    eos = eos_ids(model, tokenizer) if given_eos is None else torch.as_tensor(given_eos).flatten().tolist()
-    options.pop("eos_token_id", None)
+    options, given = _merged(model.generation_config, generation_kwargs)
+    options["top_k"] = int(options.get("top_k", 0 if "top_k" in given else _CHOICE["top_k"]))
+    stop_ids = options.pop("eos_token_id", -1)
+    eos = (
+        torch.as_tensor(stop_ids).flatten().tolist() if "eos_token_id" in given else eos_ids(model, tokenizer)
+    )
     max_new, max_total = options.pop("max_new_tokens", None), options.pop("max_length", None)
-    if max_new is not None or "max_length" not in generation_kwargs or max_total is None:
+    if max_new is not None or max_total is None:
         max_new, max_total = int(20 if max_new is None else max_new), None
     elif model.config.is_encoder_decoder:
         max_new, max_total = max_total - 1, None  # there it counts the decoder's tokens, with its start
@@ -65,11 +63,24 @@ def sampler_for(policy: Policy, tokenizer: Any, generation_kwargs: Mapping[str, 
     if unusual or model.config.is_encoder_decoder:
         passed = {name: options[name] for name in options.keys() - _NOT_SAMPLING if options[name] != -1}
         passed |= {"eos_token_id": sorted(eos), "pad_token_id": tokenizer.pad_token_id or 0}
+        passed |= dict.fromkeys(given - options.keys() - passed.keys() - _LIMITS)  # cancelled
         sampler = GenerateSampler(policy, passed, max_new, frozenset(eos))
     else:
         sampler = LocalSampler(policy, _choice(**{**_CHOICE, **options}), max_new, frozenset(eos))
     sampler.max_total = max_total
     return sampler
+
+
+def _merged(own: GenerationConfig, kwargs: Mapping[str, Any]) -> tuple[dict[str, Any], set[str]]:
+    """The model's options under the caller's, where None cancels one; and the names of the caller's."""
+    known = vars(GenerationConfig()).keys() | _ARGUMENTS
+    given = dict(kwargs)
+    if (config := given.pop("generation_config", None)) is not None:
+        given = {name: value for name, value in config.to_diff_dict().items() if name in known} | given
+    for name in given.keys() - known:
+        raise unknown("generation option", name, known)
+    options = own.to_diff_dict() | given
+    return {name: value for name, value in options.items() if name in known and value is not None}, set(given)
 
 
 def _choice(do_sample: bool, temperature: float, top_k: int, top_p: float, **_: Any) -> Choice:

@@ -60,9 +60,15 @@ class Tool:
             raise BadArguments("; ".join(faults)) from None
         except Exception as error:  # from a validator of the tool's own
             raise BadArguments(f"{type(error).__name__}: {error}") from error
-        values = dict(zip(self.parameters, (value for _, value in valid), strict=True))
-        positional = [p.name for p in self.signature.parameters.values() if p.kind is p.POSITIONAL_ONLY]
-        return partial(self.function, *[values.pop(name) for name in positional], **values)
+        positional, named = [], {}
+        for parameter, (_, value) in zip(self.signature.parameters.values(), valid, strict=True):
+            if parameter.name not in arguments and not isinstance(parameter.default, FieldInfo):
+                value = parameter.default  # the object itself, where pydantic would give a copy
+            if parameter.kind is parameter.KEYWORD_ONLY:
+                named[parameter.name] = value
+            else:
+                positional.append(value)  # a decorator's wrapper may know it by another name
+        return partial(self.function, *positional, **named)
 
 
 def wrap(function: Function, name: str) -> Tool:
@@ -82,6 +88,21 @@ def wrap(function: Function, name: str) -> Tool:
         schema = validator.model_json_schema()
     description = (docstring.description or "").strip()
     return Tool(name, function, description, schema, inspect.Signature(parameters), validator)
+
+
+def wrap_for_queries(function: Function, name: str) -> Tool:
+    """What can be called with one string gets the query as it is; its other parameters stay hidden."""
+    if callable(function) and (parameters := _parameters(function)):
+        first, *rest = parameters
+        takes_text = first.kind is not first.KEYWORD_ONLY and first.annotation in (
+            first.empty,
+            str,
+            "str",
+            Any,
+        )
+        if takes_text and all(p.default is not p.empty for p in rest):
+            return wrap(lambda query: function(query), name)
+    return wrap(function, name)
 
 
 def by_name(tools: Mapping[str, Function] | Iterable[Function]) -> dict[str, Function]:
