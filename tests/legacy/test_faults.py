@@ -185,7 +185,7 @@ def t5(**options):
 
 
 def test_seq2seq_trains_on_each_turn_as_it_was_decoded(tokenizer, trainer_of):
-    model = t5()
+    model = t5(v_head_init_strategy="normal")
     trainer = trainer_of(model, batch_size=16, mini_batch_size=16)
     options = SAMPLED | {"suppress_tokens": [0], "temperature": 3.0}
     environment = TextEnvironment(model, tokenizer, {"twice": echo}, zeros, "h", generation_kwargs=options)

@@ -238,6 +238,16 @@ def test_the_config_parses_flags_and_says_what_has_no_effect():
         PPOConfig(batch_size=6, mini_batch_size=4)
 
 
+def test_a_new_value_head_starts_at_zero_unless_asked():
+    def values(**options):
+        return AutoModelForCausalLMWithValueHead.from_pretrained(tiny.model("gpt2"), **options)(
+            QUERIES[1][None]
+        )[2]
+
+    assert not values().any()
+    assert values(v_head_init_strategy="normal").all()
+
+
 def test_shared_layers_are_frozen_in_both_models():
     model = AutoModelForCausalLMWithValueHead.from_pretrained(tiny.model("gpt2"))
     reference = create_reference_model(model, num_shared_layers=1)

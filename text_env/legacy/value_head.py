@@ -63,9 +63,11 @@ class ModelWithValueHead(nn.Module):
         self.is_loaded_in_4bit = getattr(pretrained_model, "is_loaded_in_4bit", False)
         self.is_loaded_in_8bit = getattr(pretrained_model, "is_loaded_in_8bit", False)
         self.v_head = ValueHead(head.weight.shape[1], summary_dropout_prob or 0)
+        # From zero: on GPT-2's large hidden states, a random head's noise drowns a small batch's rewards.
+        nn.init.zeros_(self.v_head.summary.weight)
+        nn.init.zeros_(self.v_head.summary.bias)
         if v_head_init_strategy == "normal":
             nn.init.normal_(self.v_head.summary.weight, std=v_head_initializer_range)
-            nn.init.zeros_(self.v_head.summary.bias)
         self.v_head.to(pretrained_model.device)
         self.eval()
 
