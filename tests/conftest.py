@@ -3,6 +3,7 @@ from hypothesis import settings
 from transformers import AutoTokenizer
 
 from tests import tiny
+from tests.server import FakeServer
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("quick")
@@ -23,6 +24,19 @@ def toy_model(tmp_path_factory):
 def text_model(tmp_path_factory, gpt2_tokenizer):
     """A folder with a random model that has a real tokenizer, and a window of 256."""
     return tiny.save(tmp_path_factory.mktemp("text"), "gpt2", gpt2_tokenizer)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TEXT_ENV_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture
+def server():
+    with FakeServer() as running:
+        yield running
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .api import train
+    from .endpoint import Endpoint
     from .environment import TextEnvironment
     from .episode import Call, Episode, Turn
     from .errors import TextEnvError
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from .runs.entries import Entry
     from .runs.folder import Run
     from .tasks.simulation import Outcome, Simulation, Unscored, tool
+    from .tasks.tables import read_table
     from .tasks.task import Task
     from .tasks.tool import BadArguments
     from .transcript import printable
@@ -30,6 +32,7 @@ __all__ = [
     "AutoModelForSeq2SeqLMWithValueHead",
     "BadArguments",
     "Call",
+    "Endpoint",
     "Entry",
     "Episode",
     "LengthSampler",
@@ -47,6 +50,7 @@ __all__ = [
     "Unscored",
     "create_reference_model",
     "printable",
+    "read_table",
     "set_seed",
     "tool",
     "train",
@@ -63,9 +67,11 @@ _MODULES = {
     "set_seed": "legacy.randomness",
     "BadArguments": "tasks.tool",
     "Call": "episode",
+    "Endpoint": "endpoint",
     "Entry": "runs.entries",
     "Run": "runs.folder",
     "printable": "transcript",
+    "read_table": "tasks.tables",
     "Episode": "episode",
     "Outcome": "tasks.simulation",
     "Segment": "history",

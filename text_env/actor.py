@@ -5,15 +5,19 @@ from dataclasses import dataclass
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Self
 
-from .dialects.choice import dialect_for
+from .dialects.choice import dialect_for, thinking_for
 from .dialects.dialect import Dialect
+from .dialects.served import Served
+from .endpoint import Endpoint
 from .environment import TextEnvironment, check_fit
 from .episode import Episode, Problem, Split
 from .errors import unknown
+from .judging.judge import Judge
 from .sampling.sampler import Sampler
 from .sampling.scripted import ScriptedSampler
+from .sampling.served import ServedSampler
 from .seeds import keyed_seed
-from .settings import PlaySettings
+from .settings import EvalSettings, PlaySettings
 from .tasks.task import Task
 
 if TYPE_CHECKING:
@@ -29,6 +33,7 @@ class Actor:
     settings: PlaySettings
     environment: TextEnvironment
     dialect: Dialect
+    judge: Judge | None = None
 
     @classmethod
     def of_model(cls, task: Task, settings: PlaySettings, policy: "Policy", tokenizer: Any) -> Self:
@@ -48,8 +53,23 @@ class Actor:
         return cls.of_sampler(task, settings, ScriptedSampler(task.policies[name]))
 
     @classmethod
-    def of_sampler(cls, task: Task, settings: PlaySettings, sampler: Sampler, tokenizer: Any = None) -> Self:
-        dialect = dialect_for(settings, task, tokenizer, sampler.eos_ids)
+    def of_endpoint(cls, task: Task, settings: EvalSettings, native: bool) -> Self:
+        limits = settings.endpoint_timeout, settings.endpoint_retries, settings.endpoint_concurrency
+        names = str(settings.endpoint), str(settings.endpoint_model), settings.endpoint_key_variable
+        dialect = Served(native, thinking_for(settings))
+        sampler = ServedSampler(Endpoint(*names, *limits), settings, dialect)
+        return cls.of_sampler(task, settings, sampler, dialect=dialect)
+
+    @classmethod
+    def of_sampler(
+        cls,
+        task: Task,
+        settings: PlaySettings,
+        sampler: Sampler,
+        tokenizer: Any = None,
+        dialect: Dialect | None = None,
+    ) -> Self:
+        dialect = dialect or dialect_for(settings, task, tokenizer, sampler.eos_ids)
         sampler.eos_ids |= dialect.end_ids
         environment = TextEnvironment(
             tokenizer=tokenizer,
@@ -67,14 +87,14 @@ class Actor:
         seeds = [keyed_seed(settings.seed, noise, index) for index in range(len(problems))]
         for start in range(0, len(problems), settings.rollout_batch_size):
             wave = slice(start, start + settings.rollout_batch_size)
-            yield from self.environment.play(self.task, problems[wave], seeds[wave], settings.tool_timeout)
+            yield from self.environment.play(
+                self.task, problems[wave], seeds[wave], settings.tool_timeout, self.judge
+            )
 
     def evaluate(self, split: Split | None = None, episodes: int | None = None) -> Iterator[Episode]:
         """Play the held-out problems: the same ones, with the same noise, whoever the actor is."""
-        problems = islice(
-            self.task.problems(split or self.settings.eval_split), episodes or self.settings.eval_episodes
-        )
-        return self.play(list(problems), noise="evaluation")
+        problems = self.task.problems(split or self.settings.eval_split, self.settings.seed)
+        return self.play(list(islice(problems, episodes or self.settings.eval_episodes)), noise="evaluation")
 
 
 def open_model(name: str, task: Task, settings: PlaySettings) -> "ModelSource":

@@ -45,6 +45,8 @@ class Display:
             for call in reversed(episode.calls)
             if call.error in ("exception", "timeout")
         }
+        if reason := next((episode.unscored for episode in episodes if episode.unscored), None):
+            notes["unscored"] = f"The first unscored episode: {reason}"
         if not any(episode.rewards or episode.unscored for episode in episodes):
             notes["rewards"] = (
                 "No episode of this step was given a reward. Does the simulation define `finish`?"
@@ -83,6 +85,11 @@ class Display:
             calls=dialect.description,
             plan=f"{plan}, seed {settings.seed}",
             device=f"{device}, on {path}",
+            **(
+                {"judge": f"{settings.judge_model}, weight {settings.judge_weight:g}"}
+                if settings.judge_model
+                else {}
+            ),
             folder=str(run),
         )
 
@@ -145,7 +152,8 @@ class Display:
             fields["gain"] = estimate(summary["difference"], "+")
             if "rl_difference" in summary:
                 fields["by RL"] = estimate(summary["rl_difference"], "+")
-            self._fields(**fields, over=f"{_sample(summary['after'])} of the {settings.eval_split} split")
+            fields["over"] = f"{_sample(summary['after'])} of the {settings.eval_split} split"
+            self._fields(**fields | _statistics(summary["after"]))
         for finding in run.findings():
             self.say(f"\n{finding.text}", "yellow")
             for entry in finding.examples[:1]:
@@ -159,14 +167,20 @@ class Display:
 
     def score(self, label: str, summary: Mapping[str, Any]) -> None:
         self.say(f"{label}: {estimate(summary)}")
+        for name, figure in summary["statistics"].items():
+            if isinstance(figure, Mapping):
+                self.say(f"  {name}: {estimate(figure)}")
 
     def evaluation(self, result: Mapping[str, Any]) -> None:
         fields = {"score": estimate(result), "over": _sample(result)}
         for key in ("components", "metrics"):
             if result[key].keys() - {"reward"}:
                 fields[key] = ", ".join(f"{name} {value:.3f}" for name, value in result[key].items())
+        if result["unscored"]:
+            fields["unscored"] = f"for example: {result['unscored_example']}"
         fields["ends"] = _counts(result["ends"])
         fields["tools"] = _tool_use(result["tool_calls"], result["tool_errors"])
+        fields |= _statistics(result)
         if "against" in result:
             fields["against"] = f"{estimate(result['against'])}: {result['against']['name']}"
             fields["difference"] = estimate(result["difference"], "+")
@@ -175,7 +189,9 @@ class Display:
     def _fields(self, **fields: str) -> None:
         width = max(map(len, fields))
         for name, text in fields.items():
-            self.console.print(Text.assemble((f"{name:>{width}}  ", "bold"), printable(text)), soft_wrap=True)
+            self.console.print(
+                Text.assemble((printable(f"{name:>{width}}  "), "bold"), printable(text)), soft_wrap=True
+            )
 
     def _progress(self, *extra: TextColumn) -> Progress:
         columns = TextColumn("{task.description}", style="bold"), BarColumn(30), MofNCompleteColumn()
@@ -232,6 +248,13 @@ def _command(*arguments: str) -> str:
 def _sample(summary: Mapping[str, Any]) -> str:
     unscored = f" ({summary['unscored']} unscored)" if summary["unscored"] else ""
     return f"{summary['episodes']} episodes{unscored} on {summary['problems']} problems"
+
+
+def _statistics(summary: Mapping[str, Any]) -> dict[str, str]:
+    return {
+        name: own if isinstance(own, str) else estimate(own) if isinstance(own, Mapping) else f"{own:.3f}"
+        for name, own in summary["statistics"].items()
+    }
 
 
 def _under(prefix: str, metrics: Metrics) -> dict[str, float]:

@@ -96,7 +96,12 @@ class TextEnvironment:
         return tokens, responses, masks, [history.reward for history in histories], histories
 
     def play(
-        self, task: Task, problems: Sequence[Problem], seeds: Sequence[int], tool_timeout: float | None = None
+        self,
+        task: Task,
+        problems: Sequence[Problem],
+        seeds: Sequence[int],
+        tool_timeout: float | None = None,
+        judge: Callable[[Sequence[Play]], None] | None = None,
     ) -> list[Episode]:
         """Play and score one episode a problem, each with its seed for the sampling noise."""
         with ExitStack() as stack:
@@ -105,6 +110,11 @@ class TextEnvironment:
             self._loop(plays)
             for play in plays:
                 play.finish()
+            if judge is not None:
+                judge(plays)
+        for play in plays:
+            for history in play.episode.histories:
+                history.reward = play.episode.score
         return [play.episode for play in plays]
 
     def first_context(self, task: Task, problem: Problem) -> TextHistory:
@@ -201,7 +211,7 @@ class TextEnvironment:
         history.add(self._dialect.reply(self._codec, turn.text, turn.calls, turn.note))
         if outcome.new_context is not None and not history.completed:
             history.complete()
-            play.opening = outcome.new_context
+            play.openings.append(outcome.new_context)
             self._open_context(play)
         return play.history
 
@@ -271,6 +281,8 @@ class TextEnvironment:
     def _reason_without_call(self, play: Play) -> End:
         if self._read(play).answer is not None:
             return "answer"
+        if self._read(play).cut_off:
+            return "max_new_tokens"
         ids = [token for segment in play.history.last_turn for token in segment.token_ids]
         if self._holds_eos(play.history.segments[-1]) or (ids and ids[-1] in self._sampler.eos_ids):
             return "eos"

@@ -1,60 +1,109 @@
 """Scoring a model, a run or a scripted policy on held-out problems."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from .actor import Actor, open_model
 from .display import Display
+from .episode import Episode
 from .errors import TextEnvError, unknown
-from .runs.folder import Run
+from .judging.judge import judge_for
+from .runs.folder import Run, check_free
 from .scoring import Tally
-from .settings import PlaySettings, resolve
+from .settings import EvalSettings, PlaySettings, resolve
 from .tasks.task import Task
 
 _DEFAULT_EPISODES = PlaySettings.model_fields["eval_episodes"].default
-# A run may be evaluated on another machine than the one that trained it.
-_OF_THE_MACHINE = ("device", "dtype", "num_threads")
+# A run may be evaluated on another machine than the one that trained it. And a stored address, or the name
+# of a key's variable, is not the user's say-so.
+_NOT_TAKEN_OVER = ("device", "dtype", "num_threads", "output_dir", "judge_endpoint", "judge_key_variable")
+_SERVED = ("endpoint", "endpoint_model", "endpoint_key_variable")
+_SERVED_TOKENS = 1024  # a turn, beside its thinking; tasks' own limits are cut to fit small models
 
 
 def evaluate(
     flags: Mapping[str, Any], run: str | None, policy: str | None, against: str | None, display: Display
 ) -> dict[str, Any]:
     """The summary of one player and, with `against`, its paired difference from another."""
-    if (policy is not None) + ("model_name_or_path" in flags) > 1:
-        raise TextEnvError("Give --policy or --model_name_or_path, not both; --against compares two players.")
-    if run is None and policy is None and "model_name_or_path" not in flags:
-        raise TextEnvError("Say what to evaluate: --run DIR, --model_name_or_path MODEL or --policy NAME.")
-    stored = {} if run is None else _stored_settings(Run.open(run), flags)
-    task, settings = resolve(PlaySettings, stored, flags)
-    if not settings.eval_episodes:
-        if "eval_episodes" in flags:
-            raise TextEnvError("--episodes must be at least 1.")
-        settings = settings.model_copy(update={"eval_episodes": _DEFAULT_EPISODES})
-
+    task, settings = _resolve(flags, run, policy)
+    check_free(settings.output_dir)
     first: Actor | str = settings.model_name_or_path
     if policy is not None:
         first = Actor.of_script(task, settings, policy)
+    elif settings.endpoint is not None:
+        if flags.get("dialect") == "request_call":
+            raise TextEnvError(
+                "An endpoint makes native calls or, with --dialect line, writes them as lines."
+            )
+        first = Actor.of_endpoint(task, settings, native=flags.get("dialect") != "line")
     elif run is not None and "model_name_or_path" not in flags:
         first = _final(run)
     # Found before anything is played, so that a wrong name costs no time.
     second = None if against is None else _opponent(against, task, settings, run)
+    judge = judge_for(task, settings)
 
-    tally = _play(first, task, settings, display)
+    def episodes_of(player: Actor | str) -> Iterator[Episode]:
+        actor = _load(player, task, settings, display) if isinstance(player, str) else player
+        return display.track(
+            replace(actor, judge=judge).evaluate(), settings.eval_episodes, "Evaluating", "episodes"
+        )
+
+    tally, folder = Tally(statistics=task.statistics), None
+    for episode in episodes_of(first):
+        tally.add(episode)
+        if settings.output_dir:
+            player = first if isinstance(first, str) else policy or settings.endpoint_model
+            stored = settings.model_dump(mode="json") | {
+                "model_name_or_path": player,
+                "tools": task.tool_names,
+            }
+            folder = folder or Run.create(settings.output_dir, "", stored)
+            folder.add_episodes("eval", [episode])
     result = tally.summary()
     if second is not None:
-        other = _play(second, task, settings, display)
+        other = Tally.of(episodes_of(second), task.statistics)
         result |= {"against": {"name": against} | other.summary(), "difference": tally.difference(other)}
+    if folder:
+        folder.write_summary({"eval": result})
     return result
 
 
+def _resolve(flags: Mapping[str, Any], run: str | None, policy: str | None) -> tuple[Task, EvalSettings]:
+    players = (policy is not None) + ("model_name_or_path" in flags) + ("endpoint" in flags)
+    if players > 1:
+        raise TextEnvError(
+            "Give only one of --policy, --model_name_or_path and --endpoint; --against compares two players."
+        )
+    if run is None and not players:
+        raise TextEnvError(
+            "Say what to evaluate: --run DIR, --model_name_or_path MODEL, --policy NAME or --endpoint URL."
+        )
+    stored = {} if run is None else _stored_settings(Run.open(run), flags)
+    if "endpoint" in flags:
+        budget = str(flags.get("thinking_token_budget", stored.get("thinking_token_budget")))
+        stored["max_new_tokens"] = _SERVED_TOKENS + (int(budget) if budget.isdecimal() else 0)
+    task, settings = resolve(EvalSettings, stored, flags)
+    if not settings.eval_episodes:
+        if "eval_episodes" in flags:
+            raise TextEnvError("--episodes must be at least 1.")
+        settings = settings.model_copy(update={"eval_episodes": _DEFAULT_EPISODES})
+    return task, settings
+
+
 def _stored_settings(run: Run, flags: Mapping[str, Any]) -> dict[str, Any]:
-    config = {key: value for key, value in run.config.items() if key not in _OF_THE_MACHINE}
+    config = run.config
     if config.get("task") is None and "task" not in flags:
         raise TextEnvError(
             f"{run.path} was trained on a Task object. Pass --task with a file that defines it."
         )
-    return config
+    if config.get("judge_endpoint") and not flags.keys() & {"judge_endpoint", "judge_model"}:
+        raise TextEnvError(
+            f"{run.path} was judged at {config['judge_endpoint']}, and a stored address is never contacted. "
+            "Pass --judge_endpoint, with any --judge_key_variable; or --judge_model none."
+        )
+    return {key: own for key, own in config.items() if key not in _NOT_TAKEN_OVER and key not in _SERVED}
 
 
 def _final(run: str) -> str:
@@ -78,11 +127,6 @@ def _opponent(name: str, task: Task, settings: PlaySettings, run: str | None) ->
         return _final(name) if Path(name, "config.yaml").exists() else name
     error = unknown("opponent", name, ["start", "warm", *task.policies])
     raise TextEnvError(f"{error} --against also takes the folder of a run or a model.")
-
-
-def _play(player: Actor | str, task: Task, settings: PlaySettings, display: Display) -> Tally:
-    actor = _load(player, task, settings, display) if isinstance(player, str) else player
-    return Tally.of(display.track(actor.evaluate(), settings.eval_episodes, "Evaluating"))
 
 
 def _load(name: str, task: Task, settings: PlaySettings, display: Display) -> Actor:

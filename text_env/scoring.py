@@ -2,13 +2,13 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from statistics import fmean, stdev
 from typing import Any, Self
 
 from .episode import Episode, Problem
-from .errors import TextEnvError
+from .errors import TextEnvError, users_code
 
 Interval = tuple[float, float]
 
@@ -21,13 +21,16 @@ class Tally:
     ends: Counter[str] = field(default_factory=Counter)
     errors: Counter[str] = field(default_factory=Counter)
     calls: int = 0
+    statistics: Callable[[Sequence[Episode]], Mapping[str, Any]] | None = None
+    """A task's own."""
+    _kept: list[Episode] = field(default_factory=list)
     _unscored: str | None = None
     _components: dict[str, float] = field(default_factory=lambda: defaultdict(float))
     _metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
     @classmethod
-    def of(cls, episodes: Iterable[Episode]) -> Self:
-        tally = cls()
+    def of(cls, episodes: Iterable[Episode], statistics: Any = None) -> Self:
+        tally = cls(statistics=statistics)
         for episode in episodes:
             tally.add(episode)
         return tally
@@ -41,6 +44,8 @@ class Tally:
         for name, value in episode.metrics.items():
             self._metrics[name].append(value)
         if episode.score is not None:
+            if self.statistics:
+                self._kept.append(replace(episode, histories=[], turns=[]))
             for name, value in episode.components.items():
                 self._components[name] += value
 
@@ -74,6 +79,7 @@ class Tally:
             "episodes": len(self.results),
             "problems": len(by_problem),
             "unscored": self.unscored,
+            "unscored_example": self._unscored,
             "mean": fmean(by_problem),
             "ci95": wilson_interval(by_problem) if passes else t_interval(by_problem),
             "components": self.components,
@@ -81,7 +87,13 @@ class Tally:
             "ends": dict(self.ends.most_common()),
             "tool_calls": self.calls,
             "tool_errors": dict(self.errors.most_common()),
+            "statistics": self._figures(),
         }
+
+    def _figures(self) -> dict[str, Any]:
+        with users_code("The task's `statistics`"):
+            given = self.statistics(self._kept) if self.statistics else {}
+            return {str(name): _figure(value) for name, value in given.items()}
 
     def difference(self, other: "Tally") -> dict[str, Any]:
         """This less `other`, pair by pair, where both played the same problems in the same order."""
@@ -114,6 +126,13 @@ def t_interval(numbers: Sequence[float]) -> Interval | None:
         return None
     half = float(t.ppf(0.975, len(numbers) - 1)) * stdev(numbers) / math.sqrt(len(numbers))
     return fmean(numbers) - half, fmean(numbers) + half
+
+
+def _figure(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        mean, low, high = map(float, value)
+        return {"mean": mean, "ci95": (low, high)}
+    return value if isinstance(value, str) else float(value)
 
 
 def _by_problem(results: Iterable[tuple[Problem | None, float | None]]) -> list[float]:

@@ -35,7 +35,9 @@ class PlaySettings(BaseModel):
     )
     seed: int = _setting(0, "Decides training problems, sampling noise and new weights.", ge=0, lt=2**32)
     eval_episodes: int = _setting(200, "Held-out episodes before and after training; 0 for none.", ge=0)
-    eval_split: Literal["test", "validation"] = _setting("test", "Use validation while you tune settings.")
+    eval_split: Literal["test", "validation", "train"] = _setting(
+        "test", "Use validation while you tune settings, and train to collect episodes for a warm start."
+    )
 
     max_turns: int = _setting(8, "The most turns in an episode, over all its contexts.", ge=1)
     max_new_tokens: int = _setting(64, "The most tokens in a turn.", ge=1)
@@ -56,6 +58,24 @@ class PlaySettings(BaseModel):
     top_k: int = _setting(0, "Sample from this many tokens; 0 for all.", ge=0)
     top_p: float = _setting(1.0, "Sample from this share of the probability.", gt=0, le=1)
 
+    judge_model: str | None = _setting(
+        None,
+        "Turns the judge on: a model at judge_endpoint, or else on the hub or in a folder.",
+        min_length=1,
+    )
+    judge_endpoint: str | None = _setting(None, "An OpenAI-compatible address, such as http://host:8000/v1.")
+    judge_key_variable: str | None = _setting(None, "The environment variable that holds its key.")
+    judge_rubric: dict[str, str] = _setting({}, 'Criteria, each as in clarity="0-5 The answer is clear."')
+    judge_weight: float = _setting(1.0, "What full marks add to the task's own score.", gt=0)
+    judge_max_tokens: int = _setting(1024, "The most tokens in a judge's reply.", ge=1)
+    judge_attempts: int = _setting(3, "Replies to ask for before an episode is left unscored.", ge=1)
+    endpoint_timeout: float = _setting(120.0, "Seconds that any endpoint may stay silent.", gt=0, le=1e6)
+    endpoint_retries: int = _setting(3, "After a time-out, a 429 or a server error.", ge=0)
+    endpoint_concurrency: int = _setting(8, "The most requests under way at one endpoint.", ge=1, le=1024)
+    max_failures: int = _setting(
+        32, "Stop once a judge or an endpoint fails so many episodes in a row.", ge=1
+    )
+
     device: Literal["auto", "cpu", "cuda", "mps"] = _setting("auto", "auto is CUDA, or else the CPU.")
     dtype: Literal["float32", "bfloat16", "auto"] = _setting(
         "float32", "Of the weights. auto is bfloat16 under LoRA on a GPU that has it, and else float32."
@@ -75,14 +95,31 @@ class PlaySettings(BaseModel):
         return str(value) if isinstance(value, Path) else value
 
     @model_validator(mode="after")
-    def _room_to_think(self) -> Self:
+    def _coherent(self) -> Self:
         if (self.thinking_token_budget or 0) >= self.max_new_tokens:
             raise ValueError(
                 f"A thinking_token_budget of {self.thinking_token_budget} leaves no room for an answer in a "
                 f"max_new_tokens of {self.max_new_tokens}"
             )
+        if self.judge_endpoint and not self.judge_model:
+            raise ValueError("judge_endpoint needs judge_model, the name that the server knows the model by")
         if self.thinking_forced_end is not None and self.thinking_end not in self.thinking_forced_end:
             raise ValueError(f"thinking_forced_end must hold {self.thinking_end}, or it would close no block")
+        return self
+
+
+class EvalSettings(PlaySettings):
+    """What `eval` takes beside."""
+
+    output_dir: str | None = _setting(None, "Store the episodes there, to view or to imitate.", min_length=1)
+    endpoint: str | None = _setting(None, "Play with a served model, at an OpenAI-compatible address.")
+    endpoint_model: str | None = _setting(None, "The name that the server knows it by.", min_length=1)
+    endpoint_key_variable: str | None = _setting(None, "The environment variable that holds the key.")
+
+    @model_validator(mode="after")
+    def _served(self) -> Self:
+        if (self.endpoint is None) != (self.endpoint_model is None):
+            raise ValueError("A served model needs both endpoint and endpoint_model")
         return self
 
 
@@ -144,6 +181,8 @@ class Settings(PlaySettings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if self.eval_split == "train":
+            raise ValueError("A run is evaluated on held-out problems, so eval_split cannot be train")
         if self.temperature == 0:
             raise ValueError("RL learns from sampled tokens, so temperature must be above 0")
         if self.kl_target is not None and self.kl_coef == 0:
@@ -175,7 +214,7 @@ Kind = TypeVar("Kind", bound=PlaySettings)
 
 def resolve(kind: type[Kind], *layers: Mapping[str, Any]) -> tuple[Task, Kind]:
     """Load the task, lay each layer over its defaults and the layers before, and validate once."""
-    given = _merge(layers)
+    given = _merge(layers, kind)
     reference = given.get("task", PlaySettings.model_fields["task"].default)
     if not isinstance(reference, Task | str | Path):
         raise TextEnvError(f"`task` must be a Task, a task's name or a .py file, but is {reference!r}.")
@@ -186,7 +225,9 @@ def resolve(kind: type[Kind], *layers: Mapping[str, Any]) -> tuple[Task, Kind]:
         reference = str(reference)
         given["task"] = str(Path(reference).resolve()) if is_file(reference) else reference
     task = load_task(reference, given["task_args"])
-    values = {key: value for key, value in _merge([task.defaults, given]).items() if key in kind.model_fields}
+    values = {
+        key: value for key, value in _merge([task.defaults, given], kind).items() if key in kind.model_fields
+    }
     if Path(str(values.get("model_name_or_path"))).is_dir() and values["model_name_or_path"]:
         values["model_name_or_path"] = Path(values["model_name_or_path"]).resolve()
     try:
@@ -224,11 +265,11 @@ def _refuse_repeats(mapping: yaml.Node, path: str | Path) -> None:
             _refuse_repeats(value, path)
 
 
-def _merge(layers: Any) -> dict[str, Any]:
+def _merge(layers: Any, kind: type[PlaySettings]) -> dict[str, Any]:
     merged: dict[str, Any] = {"task_args": {}}
     for layer in layers:
         for key in layer:
-            if key not in Settings.model_fields and key not in RUN_KEYS:
+            if key not in (*Settings.model_fields, *kind.model_fields, *RUN_KEYS):
                 raise unknown("setting", str(key), Settings.model_fields)
         options = layer.get("task_args") or {}
         if not isinstance(options, Mapping):

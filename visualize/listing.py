@@ -112,11 +112,13 @@ def headline(run: Run) -> list[str]:
     task, model = (
         re.split(r"[/\\]", str(config.get(key) or "?"))[-1] for key in ("task", "model_name_or_path")
     )
-    algorithm = str(config.get("algorithm")).upper()
+    algorithm = str(config.get("algorithm", "eval")).upper()
     lines = [f"{task if config.get('task') else 'A task'}{options}, {model}, {algorithm}"]
     summary = run.summary if run.finished else {}
     scores = [
-        f"{name} {summary[name]['mean']:.3f}" for name in ("before", "warm", "after") if name in summary
+        f"{name} {summary[name]['mean']:.3f}"
+        for name in ("before", "warm", "after", "eval")
+        if name in summary
     ]
     return [printable(line) for line in lines + [f"held out: {', '.join(scores)}"] * bool(scores)]
 

@@ -7,7 +7,7 @@ from contextlib import redirect_stdout
 
 from ..display import Display
 from ..evaluation import evaluate
-from ..settings import PlaySettings
+from ..settings import EvalSettings
 from .flags import Parser
 
 
@@ -20,7 +20,7 @@ def run(arguments: Sequence[str], about: str) -> None:
         "--episodes", "--eval_episodes", dest="eval_episodes", metavar="N", help="How many. [200]"
     )
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
-    parser.add_settings(PlaySettings, skip=["eval_episodes"])
+    parser.add_settings(EvalSettings, skip=["eval_episodes"])
     flags = parser.parse(arguments)
     folder, policy, against, as_json = (flags.pop(key, None) for key in ("run", "policy", "against", "json"))
     with redirect_stdout(sys.stderr):  # what a task prints must not end up in the JSON

@@ -41,7 +41,7 @@ class Parser(argparse.ArgumentParser):
                 options = {"metavar": "|".join(get_args(hint))}
             elif any(get_origin(own) is list for own in get_args(hint)):
                 options = {"nargs": "+", "metavar": "NAME"}
-            elif {int, float} & set(get_args(hint)) or name == "warm_start":
+            elif {int, float} & set(get_args(hint)) or name in ("warm_start", "judge_model"):
                 options["type"] = lambda text: None if text.lower() in ("none", "null") else text
             default = "" if field.default in (None, {}) else f" [{field.default}]"
             self.add_argument(f"--{name}", help=f"{field.description}{default}", **options)
@@ -53,8 +53,8 @@ class Parser(argparse.ArgumentParser):
         if extra:
             self.error(f"unexpected argument '{extra[0]}'")
         flags = vars(known)
-        if "task_args" in flags:
-            flags["task_args"] = dict(_option("task_args", text) for text in flags["task_args"])
+        for name in flags.keys() & {"task_args", "judge_rubric"}:
+            flags[name] = dict(_option(name, text) for text in flags[name])
         if "chat_template_kwargs" in flags:
             flags["chat_template_kwargs"] = _template_options(flags["chat_template_kwargs"])
         return flags

@@ -11,7 +11,7 @@ from ..errors import TextEnvError, unknown
 
 _COMMANDS = {
     "train": "Train a model on a task with PPO or GRPO.",
-    "eval": "Score a run, a model or a scripted policy on held-out problems.",
+    "eval": "Score a run, a model, an endpoint or a scripted policy on held-out problems.",
     "play": "Play an episode yourself, in the terminal.",
     "tasks": "List the registered tasks.",
     "scratch": "Make a small untrained model, with a tokenizer fitted to a task.",

@@ -51,15 +51,7 @@ class Chat(Dialect):
         return *(self.native.tags if self.native else ()), *super().reserved
 
     def opening(self, codec: Codec, task: Task, tools: Tools, text: str) -> Segment:
-        prompt = task.prompt_for(self._name)
-        # A prompt that was written for the line dialect describes the calls itself.
-        described = self.native is not None or (prompt is not None and self._name == "line")
-        parts = (
-            task.instructions if prompt is None else prompt,
-            None if described else self._lines.manual(tools),
-            task.answer_rule if prompt is None else None,
-        )
-        system = "\n\n".join(part.strip() for part in parts if part)
+        system = system_text(task, self._name, tools, self.native is not None)
         messages = [{"role": "user", "content": codec.quote(text)}]
         if system and self._template.has_system:
             messages.insert(0, {"role": "system", "content": system})
@@ -108,3 +100,15 @@ class Chat(Dialect):
 
     def _end_of(self, turn: str) -> str:
         return next((end for end in self._ends if turn.endswith(end)), "")
+
+
+def system_text(task: Task, dialect: str, tools: Tools, native: bool) -> str:
+    prompt = task.prompt_for(dialect)
+    # A prompt that was written for the line dialect describes the calls itself.
+    described = native or (prompt is not None and dialect == "line")
+    parts = (
+        task.instructions if prompt is None else prompt,
+        None if described else LineCalls().manual(tools),
+        task.answer_rule if prompt is None else None,
+    )
+    return "\n\n".join(part.strip() for part in parts if part)

@@ -12,12 +12,16 @@ from .request_call import RequestCall
 from .thinking import Thinking
 
 
-def dialect_for(settings: PlaySettings, task: Task, tokenizer: Any, eos_ids: frozenset[int]) -> Dialect:
-    """With no tokenizer there is no template, so a scripted policy plays `chat` as `line`."""
+def thinking_for(settings: PlaySettings) -> Thinking:
     forced_end = settings.thinking_forced_end or f"\n{settings.thinking_end}\n\n"
-    thinking = Thinking(
+    return Thinking(
         settings.thinking_start, settings.thinking_end, settings.thinking_token_budget, forced_end
     )
+
+
+def dialect_for(settings: PlaySettings, task: Task, tokenizer: Any, eos_ids: frozenset[int]) -> Dialect:
+    """With no tokenizer there is no template, so a scripted policy plays `chat` as `line`."""
+    thinking = thinking_for(settings)
     dialect: Dialect
     if settings.dialect != "request_call" and getattr(tokenizer, "chat_template", None):
         dialect = Chat(tokenizer, thinking, settings.chat_template_kwargs, settings.dialect, eos_ids)
@@ -34,7 +38,7 @@ def dialect_for(settings: PlaySettings, task: Task, tokenizer: Any, eos_ids: fro
         eos = getattr(tokenizer, "eos_token", None) or ""
         dialect = Line(task.answer_keyword, thinking, eos, several_calls=settings.dialect == "chat")
     if tokenizer is not None and thinking.budget is not None:
-        markers = forced_end, "" if dialect.opens_thinking else thinking.start
+        markers = thinking.forced_end, "" if dialect.opens_thinking else thinking.start
         needed = thinking.budget + sum(len(tokenizer.encode(m, add_special_tokens=False)) for m in markers)
         if needed >= settings.max_new_tokens:
             raise TextEnvError(

@@ -23,6 +23,8 @@ class Speech:
     said: str = ""
     """The text before the calls."""
     thought: str = ""
+    cut_off: bool = False
+    """Set where there are no tokens to count."""
 
 
 class Dialect:

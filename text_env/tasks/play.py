@@ -23,8 +23,8 @@ class Play:
     seed: int | None = None
     """Keys this episode's sampling noise. With None it comes from torch's global generator."""
     tools: Mapping[str, Tool] = field(default_factory=dict)
-    opening: str = ""
-    """The simulation's own text at the start of the current context."""
+    openings: list[str] = field(default_factory=list)
+    """The simulation's own text at the start of each context."""
     timeout: float | None = None
     """Seconds a call. With None, users' code runs on the caller's thread."""
     task: Task | None = None
@@ -40,6 +40,10 @@ class Play:
         return self.episode.histories[-1]
 
     @property
+    def opening(self) -> str:
+        return self.openings[-1] if self.openings else ""
+
+    @property
     def responds(self) -> bool:
         """Whether the simulation has an `after_turn`, and so decides what a turn with no call leads to."""
         return self.simulation is not None and type(self.simulation).after_turn is not Simulation.after_turn
@@ -49,10 +53,10 @@ class Play:
         with users_code("Making the simulation"):
             self.simulation = self._worker.run(partial(task.new_simulation, problem))
         assert self.simulation is not None
-        self.tools = task.tools_for(self.simulation)
         name = f"{type(self.simulation).__name__}.start"
         with users_code(name):
-            self.opening = self._worker.run(partial(self.simulation.start, problem.seed))
+            self.openings = [self._worker.run(partial(self.simulation.start, problem.seed))]
+            self.tools = task.tools_for(self.simulation)
         if not isinstance(self.opening, str):
             raise TextEnvError(f"{name} must return the text of the problem, but gave {self.opening!r:.80}.")
 
@@ -100,14 +104,17 @@ class Play:
         with users_code(name[0].upper() + name[1:]):
             score = self._worker.run(partial(self.simulation.finish, self.episode))
         if isinstance(score, Unscored):
-            self.episode.unscored = str(score.reason)
+            self.episode.unscored = self.episode.unscored or str(score.reason)
         else:
             self._pay(score, name, None)
         metrics = self.episode.metrics.items()
         self.episode.metrics = {str(key): finite(value, f"The metric '{key}'") for key, value in metrics}
         self.episode.notes = {str(name): str(note) for name, note in self.episode.notes.items()}
-        for history in self.episode.histories:
-            history.reward = self.episode.score
+
+    def for_judge(self) -> str:
+        assert self.simulation is not None
+        with users_code(f"{type(self.simulation).__name__}.for_judge"):
+            return str(self._worker.run(self.simulation.for_judge))
 
     def close(self) -> None:
         try:

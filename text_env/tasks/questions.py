@@ -100,6 +100,9 @@ class Question(Simulation):
     def finish(self, episode: Episode) -> Score:
         return self.reward(episode, self.row)
 
+    def for_judge(self) -> str:
+        return "" if self.row.get("answer") in (None, "") else f"The expected answer: {self.row['answer']}"
+
 
 def _question(row: Row) -> str:
     return str(row["question"]).strip()

@@ -46,6 +46,10 @@ class Simulation:
         """Set up the problem that `seed` decides, and return the text that poses it."""
         raise NotImplementedError
 
+    def has_tool(self, name: str) -> bool:
+        """Whether this problem offers one of the marked tools. Asked once, after `start`."""
+        return True
+
     def after_turn(self, turn: Turn) -> Outcome | str | None:
         """Speak after a turn whose calls have run, unless they ended the episode or its context.
 
@@ -56,6 +60,10 @@ class Simulation:
     def finish(self, episode: Episode) -> Score:
         """Give the closing reward, a number or named components. Called however the episode ended."""
         return {}
+
+    def for_judge(self) -> str:
+        """What a judge may know beside the transcript, such as the right answer. The model never sees it."""
+        return ""
 
     def close(self) -> None:
         """Release what `start` acquired. Always called, also when the run fails."""

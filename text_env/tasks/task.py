@@ -1,12 +1,13 @@
 """A seeded family of problems, with disjoint splits."""
 
+import random
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from heapq import nlargest
 from itertools import count, islice
 from typing import Any, Literal, get_args
 
-from ..episode import Problem, Split
+from ..episode import Episode, Problem, Split
 from ..errors import TextEnvError, unknown
 from ..seeds import keyed_seed
 from . import questions
@@ -16,6 +17,7 @@ from .tool import Function, Tool, by_name, wrap
 
 ScriptedPolicy = Callable[[str], Generator[Any, Any, str | None]]
 """Gets the problem's text, yields a call or a list of them, is sent the results, and returns its answer."""
+Statistics = Callable[[Sequence[Episode]], Mapping[str, Any]]
 DialectName = Literal["request_call", "chat", "line"]
 
 # A simulation's splits are ranges of seeds. All fit 31 bits, which every library takes.
@@ -39,6 +41,10 @@ class Task:
         answer_keyword: Opens the line that gives the answer. The default reward's is `Result=`.
         policies: Scripted baselines by name, for `text-env eval --policy`.
         defaults: Settings that are known to work, under the flags' names.
+        splits: For a simulation with a fixed set of problems: the seeds of `train`, `validation` and `test`.
+        statistics: Figures for an evaluation that are no mean of scores. It gets the scored episodes, without
+            their turns and tokens, and gives by name a number, a `(number, low, high)` or a text.
+        needs_judge: Refuse to train or evaluate with no judge; a text says why. Rows then need no answer.
     """
 
     def __init__(
@@ -53,6 +59,9 @@ class Task:
         answer_keyword: str | None = None,
         policies: Mapping[str, ScriptedPolicy] | None = None,
         defaults: Mapping[str, Any] | None = None,
+        splits: Mapping[str, Sequence[int]] | None = None,
+        statistics: Statistics | None = None,
+        needs_judge: bool | str = False,
     ) -> None:
         if (simulation is None) == (data is None):
             raise TextEnvError("A Task takes either `simulation` or `data`.")
@@ -72,6 +81,11 @@ class Task:
         self.prompt = prompt
         self.policies = dict(policies or {})
         self.defaults = dict(defaults or {})
+        self.statistics = statistics
+        self.needs_judge = needs_judge
+        self._splits = None if splits is None else _checked_splits(splits, simulation)
+        if needs_judge and reward is None:
+            reward = lambda episode, row: {}  # noqa: E731
         if answer_keyword and data is not None and reward is None:
             raise TextEnvError("The default reward reads `Result=`, so an `answer_keyword` needs a `reward`.")
         self.answer_keyword = answer_keyword if data is None or reward else questions.ANSWER_PREFIX
@@ -79,6 +93,7 @@ class Task:
         self._questions = None if data is None else _questions(data, needs_answers=reward is None)
         self._shared_tools = {name: wrap(function, name) for name, function in by_name(tools).items()}
         self._own_tools: dict[type, dict[str, Tool]] = {}
+        self._offered: dict[str, None] = {}
 
     def prompt_for(self, dialect: str) -> str | None:
         return self.prompt.get(dialect) if isinstance(self.prompt, Mapping) else self.prompt
@@ -102,7 +117,7 @@ class Task:
             order = keyed_seed(seed, epoch) if split == "train" else 0
             seeds = self._seeds(split, order)
             if (first := next(seeds, None)) is None:
-                raise TextEnvError(f"The task has too few different questions to fill its {split} split.")
+                raise TextEnvError(f"The task has too few different problems to fill its {split} split.")
             yield Problem(split, first)
             yield from (Problem(split, problem_seed) for problem_seed in seeds)
 
@@ -125,27 +140,41 @@ class Task:
 
     @property
     def tool_names(self) -> list[str]:
-        """Those of every simulation that has been opened so far, and the shared ones."""
-        return list(
-            dict.fromkeys(name for own in (*self._own_tools.values(), self._shared_tools) for name in own)
-        )
+        """Those that any problem has offered so far, and the shared ones."""
+        return list(self._offered | self._shared_tools)
 
     def tools_for(self, simulation: Simulation) -> dict[str, Tool]:
         kind = type(simulation)
         if kind not in self._own_tools:  # building a validator takes longer than most episodes
             self._own_tools[kind] = {name: wrap(getattr(simulation, name), name) for name in tool_names(kind)}
-        own = {
-            name: replace(t, function=getattr(simulation, name)) for name, t in self._own_tools[kind].items()
-        }
+        offered = (t for t in self._own_tools[kind].values() if simulation.has_tool(t.name))
+        own = {t.name: replace(t, function=getattr(simulation, t.name)) for t in offered}
         if clashes := own.keys() & self._shared_tools.keys():
             raise TextEnvError(f"Both `tools` and the simulation have a tool named '{min(clashes)}'.")
+        self._offered |= dict.fromkeys(own)
         return own | self._shared_tools
 
     def _seeds(self, split: Split, order: int) -> Iterator[int]:
         if self._questions is not None:
             return self._questions.seeds(split, order)
+        if self._splits is not None:
+            listed = self._splits.get(split, ())
+            return iter(random.Random(order).sample(listed, len(listed)))
         seeds = _SEEDS[split]
         return iter(seeds[order % len(seeds) :])
+
+
+def _checked_splits(splits: Mapping[str, Sequence[int]], simulation: Any) -> dict[str, list[int]]:
+    if simulation is None:
+        raise TextEnvError("`splits` lists a simulation's seeds. Questions are split by their text.")
+    owners: dict[int, str] = {}
+    for name, seeds in splits.items():
+        if name not in _SEEDS:
+            raise unknown("split", name, _SEEDS)
+        for seed in seeds:
+            if owners.setdefault(seed, name) != name:
+                raise TextEnvError(f"Seed {seed} is in both the {owners[seed]} and the {name} split.")
+    return {name: list(map(int, seeds)) for name, seeds in splits.items()}
 
 
 def _questions(data: Any, needs_answers: bool) -> ListedQuestions | GeneratedQuestions:

@@ -11,6 +11,7 @@ from ..actor import Actor
 from ..dialects.dialect import Speech
 from ..episode import Call, Episode, Problem
 from ..errors import TextEnvError, unknown
+from ..judging.rubric import PREFIX
 from ..models.policy import Context
 from ..runs.folder import stored_episodes
 from ..sampling.scripted import SILENCE, Script, ScriptedSampler
@@ -72,10 +73,11 @@ class Demonstrations:
                     f"A turn to imitate has {longest} tokens, which the model could not write within a "
                     f"max_new_tokens of {self._settings.max_new_tokens}."
                 )
-            # A replay that scores less than it did has met another problem than the one it was written for.
-            same = not self._stored or (episode.score or 0.0) >= (self._stored[index].score or 0.0) - 1e-9
+            good = self._is_good(episode)
+            if self._stored:  # a replay that scores less has met another problem than it was written for
+                good = episode.score is not None and episode.score >= _own_score(self._stored[index]) - 1e-9
             fits = not any(history.truncated for history in episode.histories) or episode.end == "max_turns"
-            yield episode if same and fits and self._is_good(episode) and episode.model_segments else None
+            yield episode if good and fits and episode.model_segments else None
 
     def lesson(self, played: Iterable[Episode | None]) -> Lesson:
         """Keep of each episode only what training needs."""
@@ -103,15 +105,21 @@ class Demonstrations:
         return list(islice(self._task.problems("train", self._settings.seed + 2**32), len(self)))
 
 
+def _own_score(episode: Episode) -> float:
+    """Without a judge's part, as no judge is asked again."""
+    return sum(reward.value for reward in episode.rewards if not reward.name.startswith(PREFIX))
+
+
 def _without_tokens(episode: Episode) -> Episode:
     return replace(episode, histories=[])
 
 
 def _replay(episode: Episode) -> Script:
     """The turns as they were parsed, less their mistakes, so that any dialect and tokenizer can take them."""
+    whole = episode.end not in ("max_new_tokens", "max_length")
     for turn in episode.turns:
         if calls := [Call(c.name, c.arguments) for c in turn.calls if c.error not in _MISTAKES]:
             yield Speech(calls, said=turn.said, thought=turn.thought)
-        elif not turn.calls and (turn.note or turn is episode.turns[-1]) and turn.said:
+        elif not turn.calls and turn.said and (turn.note or (turn is episode.turns[-1] and whole)):
             yield Speech(answer=turn.said, thought=turn.thought)
     yield SILENCE

@@ -1,6 +1,7 @@
 """A whole training run: check, load, evaluate, warm start, train, save, evaluate."""
 
 import time
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -11,6 +12,7 @@ from ..actor import Actor, open_model
 from ..display import Display
 from ..episode import Episode
 from ..errors import TextEnvError
+from ..judging.judge import judge_for
 from ..models import machine
 from ..models.policy import Policy
 from ..runs.entries import step_name
@@ -30,6 +32,7 @@ _MOMENTS = {"before": "before training", "warm": "after the warm start", "after"
 def build_trainer(task: Task, settings: Settings) -> Trainer:
     accelerator = machine.set_up(settings.device, settings.num_threads)
     source = open_model(settings.model_name_or_path, task, settings)
+    judge = judge_for(task, settings)
     torch.manual_seed(settings.seed)
     model = source.load(
         settings.dtype if settings.use_peft else "float32",
@@ -45,7 +48,7 @@ def build_trainer(task: Task, settings: Settings) -> Trainer:
     if settings.use_peft and source.is_adapter:
         settings = adopt_adapter(model, settings)
     policy = Policy(with_lora(model, settings) if fresh_adapter else model, settings.fast_path)
-    actor = Actor.of_model(task, settings, policy, source.tokenizer)
+    actor = replace(Actor.of_model(task, settings, policy, source.tokenizer), judge=judge)
     return Trainer(actor, policy, settings, accelerator, fresh_adapter)
 
 
@@ -154,7 +157,7 @@ def _validate(trainer: Trainer, run: Run, step: int) -> dict[str, float | None]:
 
 
 def _evaluate(trainer: Trainer, run: Run, name: str, display: Display) -> Tally:
-    tally, count = Tally(), trainer.settings.eval_episodes
+    tally, count = Tally(statistics=trainer.actor.task.statistics), trainer.settings.eval_episodes
     if not count:
         return tally
     with trainer.accelerator.autocast():

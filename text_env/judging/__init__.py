@@ -1,0 +1,1 @@
+"""A model that marks episodes against a rubric."""

@@ -1,0 +1,1 @@
+"""The `forecast` task: the probability of large hail, from a sounding."""

@@ -1,0 +1,81 @@
+"""What the training cases teach: the base rate, a logistic fit, and analogs."""
+
+import math
+from collections.abc import Sequence
+from datetime import timedelta
+from functools import cached_property
+from statistics import fmean
+
+import numpy as np
+from scipy.special import expit
+
+from .cache import computed
+from .cases import Case
+from .indices import Indices, hail_indices
+from .sounding import Column
+
+_PENALTY = 1.0  # on the squared weights of standardised features
+
+
+def indices_of(case: Case) -> Indices:
+    return computed(hail_indices, case.reports[-1].sounding)
+
+
+class Archive:
+    """Holds only the cases that it is given, so that no held-out outcome can reach a forecast."""
+
+    def __init__(self, training: Sequence[Case]) -> None:
+        self.cases = [case for case in training if case.outcome is not None]
+        self.base_rate = fmean(bool(case.outcome) for case in self.cases) if self.cases else 0.5
+
+    def probability(self, indices: Indices) -> float:
+        if not self.cases:
+            return self.base_rate
+        return float(expit(self._weights[0] + self._standardised(_features(indices)) @ self._weights[1:]))
+
+    def analogs(self, case: Case, count: int) -> list[Case]:
+        """The nearest by their standardised hail indices, from other days."""
+        here = self._standardised(_features(indices_of(case)))
+        order = np.linalg.norm(self._standardised(self._table) - here, axis=1).argsort(kind="stable")
+        return [self.cases[at] for at in order if not _same_weather(case, self.cases[at])][:count]
+
+    @cached_property
+    def _table(self) -> Column:
+        return np.array([_features(indices_of(case)) for case in self.cases])
+
+    @cached_property
+    def _moments(self) -> tuple[Column, Column]:
+        table = np.ma.masked_invalid(self._table)
+        return table.mean(0).filled(0), np.maximum(table.std(0).filled(1), 1e-9)
+
+    def _standardised(self, features: Column) -> Column:
+        """A missing index counts as the mean."""
+        mean, deviation = self._moments
+        return np.nan_to_num((features - mean) / deviation)
+
+    @cached_property
+    def _weights(self) -> Column:
+        from scipy.optimize import minimize
+
+        inputs = np.column_stack([np.ones(len(self.cases)), self._standardised(self._table)])
+        signs = np.array([1 if case.outcome else -1 for case in self.cases])
+
+        def loss(weights: Column) -> float:
+            return float(
+                np.logaddexp(0, -signs * (inputs @ weights)).sum() + _PENALTY / 2 * weights @ weights
+            )
+
+        return np.asarray(minimize(loss, np.zeros(inputs.shape[1])).x)
+
+
+def _features(indices: Indices) -> Column:
+    ship, cape, *rest = (
+        indices.get(key, math.nan)
+        for key in ("ship", "cape", "shear_6", "lapse_rate", "t500", "mixing_ratio")
+    )
+    return np.array([math.log(ship + 0.2), math.sqrt(cape), *rest])
+
+
+def _same_weather(one: Case, other: Case) -> bool:
+    first, second = one.reports[-1].time, other.reports[-1].time
+    return one.day == other.day or bool(first and second and abs(first - second) < timedelta(days=1))
