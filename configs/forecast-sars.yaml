@@ -14,10 +14,12 @@ warm_start_learning_rate: 2.0e-3
 
 algorithm: grpo
 num_generations: 8
-max_steps: 150
+max_steps: 300
 batch_size: 256
 mini_batch_size: 64
-learning_rate: 5.0e-4
+learning_rate: 1.5e-4
+# Without this the model settles on one number before it has learnt to read the indices.
+kl_coef: 0.1
 lr_scheduler_type: linear
 rollout_batch_size: 64
 pack_tokens: 512

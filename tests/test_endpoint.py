@@ -237,3 +237,29 @@ def test_a_served_models_episodes_are_stored_viewed_and_imitated(server, text_mo
     assert "<request><SimpleCalculatorTool>" in capsys.readouterr().out
     learnt = Run.open("small").summary["warm_start"]
     assert (learnt["episodes"], learnt["score"], len(server.requests)) == (6, 1, 12)
+
+
+def test_a_reply_that_the_server_gave_up_on_is_not_scored(server):
+    server.answers(completion("It", finish="abort"))
+    assert play(server).score is None
+
+
+def test_thinking_that_the_template_opened_is_no_answer_and_parts_are_joined(server):
+    server.answers(completion([{"type": "text", "text": "Three?</think>"}, {"type": "text", "text": "No."}]))
+    turn = play(server).turns[0]
+    assert (turn.thought, turn.said) == ("Three?", "No.")
+
+
+def test_a_reply_is_still_asked_for_where_only_its_allowance_does_not_fit(server):
+    server.answer = lambda body: (400, "maximum context length") if "max_completion_tokens" in body else "Hi."
+    assert play(server).answer == "Hi."
+
+
+def test_the_named_key_alone_is_sent_and_is_masked_however_it_is_escaped(server, monkeypatch):
+    monkeypatch.setenv("MINE", KEY)
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "authorization: Bearer other\nX-Secret: other")
+    server.answers((401, KEY.replace("/", "\\u002F") + " " + KEY.replace("/", "\\/")))
+    with pytest.raises(TextEnvError, match=r"401: \[key\] \[key\] Check"):
+        Endpoint(server.url, "big", "MINE").chat(HELLO)
+    assert server.headers[0]["authorization"] == f"Bearer {KEY}"
+    assert "other" not in str(server.headers)

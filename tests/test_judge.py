@@ -46,7 +46,9 @@ def test_we_total_the_marks_and_add_them_by_weight(server):
     assert json.loads(request["messages"][1]["content"])["reference"] == "The expected answer: Me"
 
 
-@pytest.mark.parametrize("reply", [f"```json\n{marks()}\n```", f"<think>{marks(0, 1)}</think>\n{marks()}"])
+@pytest.mark.parametrize(
+    "reply", [f"```json\n{marks()}\n```", f"<think>{marks(0, 1)}</think>\n{marks()}", f"Hm.</think>{marks()}"]
+)
 def test_a_fence_or_a_thinking_block_around_the_marks_is_no_fault(server, reply):
     server.answers(reply)
     assert judged(served(server)).score == 2

@@ -4,10 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from .agent import load_agent
     from .api import train
+    from .checking.check import check
     from .endpoint import Endpoint
     from .environment import TextEnvironment
-    from .episode import Call, Episode, Turn
+    from .episode import Call, Episode, Problem, Turn
     from .errors import TextEnvError
     from .history import Segment, TextHistory
     from .legacy.config import PPOConfig
@@ -39,6 +41,7 @@ __all__ = [
     "Outcome",
     "PPOConfig",
     "PPOTrainer",
+    "Problem",
     "Run",
     "Segment",
     "Simulation",
@@ -48,7 +51,9 @@ __all__ = [
     "TextHistory",
     "Turn",
     "Unscored",
+    "check",
     "create_reference_model",
+    "load_agent",
     "printable",
     "read_table",
     "set_seed",
@@ -68,6 +73,9 @@ _MODULES = {
     "BadArguments": "tasks.tool",
     "Call": "episode",
     "Endpoint": "endpoint",
+    "check": "checking.check",
+    "load_agent": "agent",
+    "Problem": "episode",
     "Entry": "runs.entries",
     "Run": "runs.folder",
     "printable": "transcript",

@@ -78,6 +78,8 @@ class Actor:
             max_length=settings.max_length,
             sampler=sampler,
             dialect=dialect,
+            concurrency=1 if settings.tool_timeout is None else settings.tool_concurrency,
+            max_timeouts=settings.max_failures,
         )
         return cls(task, settings, environment, dialect)
 
@@ -97,17 +99,35 @@ class Actor:
         return self.play(list(islice(problems, episodes or self.settings.eval_episodes)), noise="evaluation")
 
 
+def load_actor(name: str, task: Task, settings: PlaySettings) -> tuple[Actor, "Policy"]:
+    """A model that is only to play."""
+    from .models import machine
+    from .models.policy import Policy
+
+    device = machine.set_up(settings.device, settings.num_threads).device
+    source = open_model(name, task, settings)
+    policy = Policy(source.load(settings.dtype, device, settings.load_in_4bit), settings.fast_path)
+    return Actor.of_model(task, settings, policy, source.tokenizer), policy
+
+
 def open_model(name: str, task: Task, settings: PlaySettings) -> "ModelSource":
     """Find a model, and refuse a task whose prompts do not fit it, before any weights are loaded."""
     from .models.loading import ModelSource
-    from .models.policy import window_of
 
     source = ModelSource.open(name)
-    environment = Actor.of_sampler(task, settings, Sampler(), source.tokenizer).environment
-    for problem in task.longest_problems(_PROMPTS_CHECKED):
-        context = environment.first_context(task, problem)
-        check_fit(context, window_of(source.config), "the model's window")
-        check_fit(context, settings.max_length, "a --max_length")
+    check_prompts(source, task, settings)
     if settings.eval_episodes:
         next(task.problems(settings.eval_split))
     return source
+
+
+def check_prompts(source: "ModelSource", task: Task, settings: PlaySettings) -> int:
+    """Returns the tokens of the longest that was tried."""
+    from .models.policy import window_of
+
+    environment = Actor.of_sampler(task, settings, Sampler(), source.tokenizer).environment
+    contexts = [environment.first_context(task, own) for own in task.longest_problems(_PROMPTS_CHECKED)]
+    for context in contexts:
+        check_fit(context, window_of(source.config), "the model's window")
+        check_fit(context, settings.max_length, "a --max_length")
+    return max(context.token_count for context in contexts)

@@ -173,7 +173,7 @@ class Display:
 
     def evaluation(self, result: Mapping[str, Any]) -> None:
         fields = {"score": estimate(result), "over": _sample(result)}
-        for key in ("components", "metrics"):
+        for key in ("components", "metrics", "levels"):
             if result[key].keys() - {"reward"}:
                 fields[key] = ", ".join(f"{name} {value:.3f}" for name, value in result[key].items())
         if result["unscored"]:
@@ -185,6 +185,14 @@ class Display:
             fields["against"] = f"{estimate(result['against'])}: {result['against']['name']}"
             fields["difference"] = estimate(result["difference"], "+")
         self._fields(**fields)
+
+    def result(self, label: str, text: str, style: str) -> None:
+        """A text that wraps beside its label."""
+        grid = Table.grid()
+        grid.add_column(style=style, no_wrap=True)
+        grid.add_column(overflow="fold")
+        grid.add_row(Text(label), Text(printable(text)))
+        self.console.print(grid)
 
     def _fields(self, **fields: str) -> None:
         width = max(map(len, fields))
@@ -211,6 +219,7 @@ def step_facts(metrics: Metrics) -> dict[str, str]:
     return {
         "reward": ("none" if metrics["reward/mean"] is None else f"{metrics['reward/mean']:.3f}") + unscored,
         **groups,
+        **({"phase": str(metrics["curriculum/phase"])} if "curriculum/phase" in metrics else {}),
         "KL": kl,
         "ends": _counts(_under("ends/", metrics)),
         "tools": _tool_use(metrics["tool/calls"], _under("tool/errors/", metrics)),

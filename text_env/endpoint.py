@@ -16,8 +16,10 @@ from .errors import TextEnvError
 from .transcript import printable
 
 # A server that refuses one of these by name is asked again without it.
-_OPTIONAL = "thinking_token_budget", "chat_template_kwargs", "response_format", "top_k", "seed"
-_TOO_LONG = re.compile(r"context[ _](length|size|window)|maximum (model )?length|too long", re.IGNORECASE)
+_OPTIONAL = "top_k", "seed", "chat_template_kwargs", "response_format", "thinking_token_budget"
+_TOO_LONG = re.compile(
+    r"context[ _](length|size|window)|maximum model length|prompt is too long", re.IGNORECASE
+)
 
 
 class NoReply(TextEnvError):
@@ -38,8 +40,12 @@ class _ToolCall(BaseModel):
     function: _Function
 
 
+class _Part(BaseModel):
+    text: str = ""
+
+
 class _Message(BaseModel):
-    content: str | None = None
+    content: str | list[_Part] | None = None
     refusal: str | None = None
     reasoning: str | None = None
     reasoning_content: str | None = None
@@ -94,8 +100,12 @@ class Endpoint:
         self.url, self.model, self.concurrency = _checked(url), model, concurrency
         self._key = _key(key_variable)
         # The package would fill these from its own variables, which are meant for another server.
-        unsent = ["OpenAI-Organization", "OpenAI-Project", *["Authorization"] * (not self._key)]
-        self._headers = dict.fromkeys(unsent, openai.omit)
+        custom = (
+            line.partition(":")[0].strip() for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").split("\n")
+        )
+        unsent = ["OpenAI-Organization", "OpenAI-Project", *filter(None, custom)]
+        self._headers: dict[str, Any] = dict.fromkeys(unsent, openai.omit)
+        self._headers["Authorization"] = f"Bearer {self._key}" if self._key else openai.omit
         self._client = openai.OpenAI(
             base_url=url,
             api_key=self._key or "none",
@@ -119,7 +129,11 @@ class Endpoint:
             choice = _Completion.model_validate(json.loads(self._hidden(body))).choices[0]
         except (ValidationError, ValueError, RecursionError):
             raise NoReply(f"{self.url} sent no chat completion, but: {self._hidden(body)!r:.200}") from None
+        if choice.finish_reason in ("error", "abort"):
+            raise NoReply(f"{self.url} gave up on a reply, with the reason '{choice.finish_reason}'.")
         self._has_answered, message = True, choice.message
+        if isinstance(message.content, list):
+            message.content = "".join(part.text for part in message.content)
         calls = [
             (call.id, call.function.name or "", given if isinstance(given, str) else json.dumps(given or {}))
             for call in message.tool_calls or ()
@@ -146,6 +160,8 @@ class Endpoint:
                 raise kind(f"Cannot reach {self.url}: {self._hidden(str(error.__cause__))}") from None
             except openai.APIStatusError as error:
                 said = " ".join(self._hidden(error.response.text).split())
+                if _TOO_LONG.search(said) and options.pop("max_completion_tokens", None):
+                    continue  # vLLM counts the room that was asked for; a shorter reply may yet fit
                 self._drop_or_raise(error.status_code, said, options)
 
     def _drop_or_raise(self, status: int, said: str, options: Mapping[str, Any]) -> None:
@@ -153,8 +169,10 @@ class Endpoint:
         if status in (400, 413, 422):
             if status == 413 or _TOO_LONG.search(said):
                 raise TooLong(message)
+            # FastAPI quotes the request under `input`, which names every field.
+            blamed = said.partition('"input"')[0].replace("json_schema", "response_format")
             for name in _OPTIONAL:
-                if name in options and re.search(rf"\b{name}\b", said):
+                if name in options and re.search(rf"\b{name}\b", blamed):
                     if self._refused.setdefault(name, mine := object()) is mine:  # once, among threads
                         logging.getLogger(__name__).warning(printable(f"Leaving out {name}, as {message}"))
                     return
@@ -171,7 +189,8 @@ class Endpoint:
         """Servers quote a key that they refuse. One as short as `EMPTY` is no secret, and may be a word."""
         if len(self._key) < 8:
             return text
-        return text.replace(self._key, "[key]").replace(self._key.replace("/", "\\/"), "[key]")
+        in_json = (rf"(?:\\?{re.escape(own)}|(?i:\\u{ord(own):04x}))" for own in self._key)
+        return re.sub("".join(in_json), "[key]", text)
 
 
 class Failures:

@@ -9,13 +9,14 @@ from .dialects.dialect import Dialect, Speech
 from .dialects.request_call import RequestCall
 from .episode import End, Episode, Problem
 from .errors import TextEnvError
-from .exchange import answer_turn
+from .exchange import TimeOuts, answer_turn
 from .history import Segment, TextHistory
 from .sampling.sampler import Sampler
 from .tasks.play import Play
 from .tasks.simulation import finite
 from .tasks.task import Task
 from .tasks.tool import Function, Tool, by_name, wrap_for_queries
+from .threads import concurrently
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -42,6 +43,8 @@ class TextEnvironment:
         max_tool_reponse: The spelling of `max_tool_response` in trl 0.11.4.
         sampler: Writes the turns, in place of `model`.
         dialect: For `play`: how calls are written, in place of the four markers.
+        concurrency: How many episodes' `step` may run at once, each on a thread. For slow tools.
+        max_timeouts: For `play`: so many calls that time out in a row, or still run, are an error.
     """
 
     def __init__(
@@ -59,6 +62,8 @@ class TextEnvironment:
         max_tool_reponse: int | None = None,
         sampler: Sampler | None = None,
         dialect: Dialect | None = None,
+        concurrency: int = 1,
+        max_timeouts: int = 32,
     ) -> None:
         self.model = model
         self.tokenizer = tokenizer
@@ -72,6 +77,8 @@ class TextEnvironment:
         self.request_token, self.call_token, self.response_token, self.submit_token = RequestCall().markers
         self.current_device = getattr(model, "device", "cpu")
         self.is_encoder_decoder = getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+        self.concurrency = concurrency
+        self._timeouts = TimeOuts(max_timeouts)
         self._given_sampler = sampler
         self._given_dialect = dialect
         self._plays: dict[int, Play] = {}  # by the id of each one's current history
@@ -134,7 +141,10 @@ class TextEnvironment:
                         if play.history.segments[-1].source in ("model", "forced"):
                             self._record_turn(play)
                     self._advance(plays, self.tasks_end_check)
-                    self._advance(plays, lambda histories: [self.step(history) for history in histories])
+                    self._advance(
+                        plays, lambda histories: concurrently(self.step, histories, self.concurrency)
+                    )
+                    self._timeouts.count(waiting)
                     self._advance(plays, lambda histories: self.tasks_end_check(histories, model_turn=False))
         finally:
             self._plays = {}

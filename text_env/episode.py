@@ -26,6 +26,14 @@ class Problem:
 
     split: Split
     seed: int
+    level: str | None = None
+    text: str | None = None
+    """Where the task's writer worded the problem, which the seed alone would not give again."""
+
+    @property
+    def extras(self) -> dict[str, str]:
+        """What `start` gets beside the seed."""
+        return {name: own for name, own in (("level", self.level), ("text", self.text)) if own is not None}
 
 
 @dataclass

@@ -5,21 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .actor import Actor, open_model
+from .actor import Actor, load_actor
 from .display import Display
 from .episode import Episode
 from .errors import TextEnvError, unknown
 from .judging.judge import judge_for
-from .runs.folder import Run, check_free
+from .runs.folder import Run, check_free, saved_model
 from .scoring import Tally
-from .settings import EvalSettings, PlaySettings, resolve
+from .settings import EvalSettings, PlaySettings, portable, resolve
 from .tasks.task import Task
 
 _DEFAULT_EPISODES = PlaySettings.model_fields["eval_episodes"].default
-# A run may be evaluated on another machine than the one that trained it. And a stored address, or the name
-# of a key's variable, is not the user's say-so.
-_NOT_TAKEN_OVER = ("device", "dtype", "num_threads", "output_dir", "judge_endpoint", "judge_key_variable")
-_SERVED = ("endpoint", "endpoint_model", "endpoint_key_variable")
 _SERVED_TOKENS = 1024  # a turn, beside its thinking; tasks' own limits are cut to fit small models
 
 
@@ -80,7 +76,13 @@ def _resolve(flags: Mapping[str, Any], run: str | None, policy: str | None) -> t
         raise TextEnvError(
             "Say what to evaluate: --run DIR, --model_name_or_path MODEL, --policy NAME or --endpoint URL."
         )
-    stored = {} if run is None else _stored_settings(Run.open(run), flags)
+    stored = {} if run is None else stored_settings(Run.open(run), flags)
+    address = run and Run.open(run).config.get("judge_endpoint")
+    if address and not flags.keys() & {"judge_endpoint", "judge_model"}:
+        raise TextEnvError(
+            f"{run} was judged at {address}, and a stored address is never contacted. "
+            "Pass --judge_endpoint, with any --judge_key_variable; or --judge_model none."
+        )
     if "endpoint" in flags:
         budget = str(flags.get("thinking_token_budget", stored.get("thinking_token_budget")))
         stored["max_new_tokens"] = _SERVED_TOKENS + (int(budget) if budget.isdecimal() else 0)
@@ -92,25 +94,16 @@ def _resolve(flags: Mapping[str, Any], run: str | None, policy: str | None) -> t
     return task, settings
 
 
-def _stored_settings(run: Run, flags: Mapping[str, Any]) -> dict[str, Any]:
-    config = run.config
-    if config.get("task") is None and "task" not in flags:
+def stored_settings(run: Run, flags: Mapping[str, Any]) -> dict[str, Any]:
+    if run.config.get("task") is None and "task" not in flags:
         raise TextEnvError(
             f"{run.path} was trained on a Task object. Pass --task with a file that defines it."
         )
-    if config.get("judge_endpoint") and not flags.keys() & {"judge_endpoint", "judge_model"}:
-        raise TextEnvError(
-            f"{run.path} was judged at {config['judge_endpoint']}, and a stored address is never contacted. "
-            "Pass --judge_endpoint, with any --judge_key_variable; or --judge_model none."
-        )
-    return {key: own for key, own in config.items() if key not in _NOT_TAKEN_OVER and key not in _SERVED}
+    return portable(run.config)
 
 
 def _final(run: str) -> str:
-    final = Run.open(run).final
-    if not final.is_dir():
-        raise TextEnvError(f"{run} has no final/ model. Pass a checkpoint as --model_name_or_path instead.")
-    return str(final)
+    return str(saved_model(Path(run))[0])
 
 
 def _opponent(name: str, task: Task, settings: PlaySettings, run: str | None) -> Actor | str:
@@ -131,14 +124,7 @@ def _opponent(name: str, task: Task, settings: PlaySettings, run: str | None) ->
 
 def _load(name: str, task: Task, settings: PlaySettings, display: Display) -> Actor:
     display.say(f"Loading {name} ...", "dim")
-    from .models import machine
-    from .models.policy import Policy
-
-    accelerator = machine.set_up(settings.device, settings.num_threads)
-    source = open_model(name, task, settings)
-    policy = Policy(
-        source.load(settings.dtype, accelerator.device, settings.load_in_4bit), settings.fast_path
-    )
+    actor, policy = load_actor(name, task, settings)
     if not policy.fast:
         display.say(f"Taking the padded path, as {policy.why_padded}.")
-    return Actor.of_model(task, settings, policy, source.tokenizer)
+    return actor

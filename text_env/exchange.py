@@ -2,12 +2,43 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from threading import Thread
 
 from .dialects.arguments import named
 from .episode import Call, CallError
+from .errors import TextEnvError
 from .tasks.play import Play
 from .tasks.simulation import Outcome
 from .tasks.tool import BadArguments, Tool
+
+
+class TimeOuts:
+    """Stops a run whose tools hang: each such call costs the whole time-out, and may hold a thread."""
+
+    def __init__(self, most: int) -> None:
+        self._most, self._in_a_row = most, 0
+        self._threads: list[Thread] = []
+
+    def count(self, plays: Sequence[Play]) -> None:
+        """Told of the plays that have just taken a turn."""
+        calls = [call for play in plays for turn in play.episode.turns[-1:] for call in turn.calls]
+        self._threads = [thread for thread in self._threads if thread.is_alive()]
+        for call in calls:
+            if call.error in (None, "exception", "timeout"):
+                self._in_a_row = self._in_a_row + 1 if call.error == "timeout" else 0
+            if call.error == "timeout" and max(self._in_a_row, len(self._threads)) >= self._most:
+                how = (
+                    "in a row ran out of time"
+                    if self._in_a_row >= self._most
+                    else "were abandoned and still run"
+                )
+                raise TextEnvError(
+                    f"{self._most} calls {how}, the last of {call.name}. Mend the tool, or raise "
+                    "--tool_timeout or --max_failures."
+                )
+        for play in plays:
+            self._threads += play.worker.abandoned
+            play.worker.abandoned = []
 
 
 def answer_turn(

@@ -67,6 +67,15 @@ class Tally:
     def metrics(self) -> dict[str, float]:
         return {name: fmean(values) for name, values in self._metrics.items()}
 
+    @property
+    def levels(self) -> dict[str, float]:
+        """The mean score at each."""
+        scores = defaultdict(list)
+        for problem, score in self.results:
+            if problem and problem.level and score is not None:
+                scores[problem.level].append(score)
+        return {level: fmean(own) for level, own in scores.items()}
+
     def summary(self) -> dict[str, Any]:
         """The object that `eval --json` prints."""
         if not self.scores:
@@ -84,6 +93,7 @@ class Tally:
             "ci95": wilson_interval(by_problem) if passes else t_interval(by_problem),
             "components": self.components,
             "metrics": self.metrics,
+            "levels": self.levels,
             "ends": dict(self.ends.most_common()),
             "tool_calls": self.calls,
             "tool_errors": dict(self.errors.most_common()),

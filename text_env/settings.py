@@ -11,7 +11,7 @@ from .errors import TextEnvError, unknown
 from .tasks.loading import is_file, load_task
 from .tasks.task import DialectName, Task
 
-RUN_KEYS = ("format_version", "versions", "tools")
+RUN_KEYS = ("format_version", "versions", "tools", "wording")
 """What a run's `config.yaml` holds beside its settings."""
 
 
@@ -48,6 +48,12 @@ class PlaySettings(BaseModel):
     tool_timeout: float | None = _setting(
         60.0, "Seconds that a call may take. With none, tools run on the main thread.", gt=0, le=1e6
     )
+    tool_concurrency: int = _setting(
+        64,
+        "Episodes whose calls may run at once; 1 for shared tools that are not thread-safe.",
+        ge=1,
+        le=4096,
+    )
     thinking_token_budget: int | None = _setting(None, "The most tokens of thinking in a turn.", ge=0)
     thinking_start: str = _setting("<think>", "Opens a thinking block.", min_length=1)
     thinking_end: str = _setting("</think>", "Closes a thinking block.", min_length=1)
@@ -73,7 +79,7 @@ class PlaySettings(BaseModel):
     endpoint_retries: int = _setting(3, "After a time-out, a 429 or a server error.", ge=0)
     endpoint_concurrency: int = _setting(8, "The most requests under way at one endpoint.", ge=1, le=1024)
     max_failures: int = _setting(
-        32, "Stop once a judge or an endpoint fails so many episodes in a row.", ge=1
+        32, "Stop after so many failures in a row of a judge or an endpoint, or time-outs of tools.", ge=1
     )
 
     device: Literal["auto", "cpu", "cuda", "mps"] = _setting("auto", "auto is CUDA, or else the CPU.")
@@ -157,6 +163,13 @@ class Settings(PlaySettings):
     kl_target: float | None = _setting(None, "Adapt kl_coef towards this KL, in nats an episode.", gt=0)
     kl_horizon: int = _setting(10_000, "Episodes over which kl_coef may change by about a fifth.", ge=1)
 
+    curriculum: list[str] | None = _setting(
+        None, "Phases of levels, with the mean score that ends each: easy:0.6 medium,hard:0.8 expert"
+    )
+    curriculum_window: int = _setting(200, "The latest episodes, over which that mean is taken.", ge=1)
+    curriculum_min_episodes: int = _setting(500, "The fewest episodes in a phase.", ge=1)
+    curriculum_review: float = _setting(0.2, "The share of problems from earlier phases' levels.", ge=0, lt=1)
+
     warm_start: str | None = _setting(
         None, "Imitate first: a scripted policy, a run folder, or a file of episodes.", min_length=1
     )
@@ -172,9 +185,9 @@ class Settings(PlaySettings):
     lora_alpha: int = _setting(16, "LoRA's scale is lora_alpha / lora_r.", ge=1)
     lora_target_modules: list[str] | None = _setting(None, "Layers to adapt; by default all linear ones.")
 
-    @field_validator("report_to", mode="before")
+    @field_validator("report_to", "curriculum", mode="before")
     @classmethod
-    def _trackers(cls, value: Any) -> Any:
+    def _listed(cls, value: Any) -> Any:
         """One name needs no list, and `none` is none, as in TRL."""
         names = [value] if isinstance(value, str) else value
         return None if names == ["none"] else names
@@ -234,6 +247,13 @@ def resolve(kind: type[Kind], *layers: Mapping[str, Any]) -> tuple[Task, Kind]:
         return task, kind.model_validate(values)
     except ValidationError as error:
         raise TextEnvError(" ".join(map(_describe, error.errors()))) from None
+
+
+def portable(config: Mapping[str, Any]) -> dict[str, Any]:
+    """A run's settings, for playing again. It may be on another machine, and its addresses not the user's."""
+    machine = "device", "dtype", "num_threads", "output_dir"
+    remote = "endpoint", "endpoint_model", "endpoint_key_variable", "judge_endpoint", "judge_key_variable"
+    return {key: value for key, value in config.items() if key not in machine + remote}
 
 
 def read_yaml(path: str | Path) -> dict[str, Any]:

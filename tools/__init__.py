@@ -1,7 +1,9 @@
 """The tools and tasks that ship with text-env. They use its public API alone, as yours would."""
 
+from .adapters.gym import gymnasium_task
+from .adapters.mcp_server import mcp_tools
 from .calculator.arithmetic import SimpleCalculatorTool
 from .python.interpreter import PythonInterpreter
 from .search.index import Search
 
-__all__ = ["PythonInterpreter", "Search", "SimpleCalculatorTool"]
+__all__ = ["PythonInterpreter", "Search", "SimpleCalculatorTool", "gymnasium_task", "mcp_tools"]

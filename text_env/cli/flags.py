@@ -12,11 +12,11 @@ from ..settings import PlaySettings
 class Parser(argparse.ArgumentParser):
     """Gives one message for a mistake, and reports only the flags that were given."""
 
-    def __init__(self, command: str, description: str | None) -> None:
+    def __init__(self, command: str, description: str | None, positional: str = "") -> None:
         self._flags: list[str] = []
         super().__init__(
             f"text-env {command}",
-            usage="%(prog)s [flags]",
+            usage=f"%(prog)s {positional} [flags]".replace("  ", " "),
             description=description,
             allow_abbrev=False,
             argument_default=argparse.SUPPRESS,

@@ -12,7 +12,10 @@ from ..errors import TextEnvError, unknown
 _COMMANDS = {
     "train": "Train a model on a task with PPO or GRPO.",
     "eval": "Score a run, a model, an endpoint or a scripted policy on held-out problems.",
+    "check": "Find a task's faults, and ways to game its reward, before a long run.",
     "play": "Play an episode yourself, in the terminal.",
+    "replay": "Play a run's stored calls against fresh simulations.",
+    "export": "Save a run's model, with any adapter merged in, and a model card.",
     "tasks": "List the registered tasks.",
     "scratch": "Make a small untrained model, with a tokenizer fitted to a task.",
 }
@@ -35,7 +38,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         elif command == "--version":
             print(version("text-env"))
         elif command in _COMMANDS:
-            import_module(f".{command}", __package__).run(rest, _COMMANDS[command])
+            return import_module(f".{command}", __package__).run(rest, _COMMANDS[command]) or 0
         elif command in (plug_ins := _plug_ins()).names:
             plug_ins[command].load()(rest)
         else:

@@ -8,6 +8,7 @@ from importlib import import_module
 from ..dialects.line import Line
 from ..display import Display
 from ..environment import TextEnvironment
+from ..errors import unknown
 from ..sampling.person import PersonSampler
 from ..settings import PlaySettings, resolve
 from ..transcript import outcome
@@ -17,8 +18,13 @@ from .flags import Parser
 def run(arguments: Sequence[str], about: str) -> None:
     parser = Parser("play", about)
     parser.add_argument("--seed", metavar="N", help="Chooses the problem, from the training split. [0]")
+    parser.add_argument("--level", metavar="NAME", help="One of the task's levels, if it has any.")
     parser.add_settings(PlaySettings, only=["task", "task_args", "max_turns", "tool_timeout"])
-    task, settings = resolve(PlaySettings, parser.parse(arguments))
+    flags = parser.parse(arguments)
+    level = flags.pop("level", None)
+    task, settings = resolve(PlaySettings, flags)
+    if level is not None and level not in task.levels:
+        raise unknown("level", level, task.levels)
     with suppress(ImportError):  # line editing, where the platform has it
         import_module("readline")
     display = Display()
@@ -36,7 +42,7 @@ def run(arguments: Sequence[str], about: str) -> None:
         sampler=person,
         dialect=Line(task.answer_keyword),
     )
-    problem = next(task.problems("train", settings.seed))
+    problem = next(task.problems("train", settings.seed, level))
     (episode,) = environment.play(task, [problem], [0], settings.tool_timeout)
     if episode.end != "stopped":
         person.show_results(episode.turns[-1].calls, episode.turns[-1].note)

@@ -91,7 +91,14 @@ def _example(name: str, schema: Mapping[str, Any], number: int) -> Any:
     if "enum" in schema or "const" in schema:
         return schema["enum"][0] if "enum" in schema else schema["const"]
     fields = {key: _example(key, about, number) for key, about in schema.get("properties", {}).items()}
-    by_type = {"integer": number, "number": number + 0.5, "boolean": True, "array": [], "object": fields}
+    number = min(max(number, schema.get("minimum", number)), schema.get("maximum", number))
+    by_type: dict[str, Any] = {
+        "integer": int(number),
+        "number": number + 0.5,
+        "boolean": True,
+        "array": [],
+        "object": fields,
+    }
     return by_type.get(schema.get("type", ""), name)
 
 

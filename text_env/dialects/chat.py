@@ -1,6 +1,6 @@
 """The `chat` dialect: turns in the model's own chat template."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from ..codec import Codec
@@ -52,11 +52,7 @@ class Chat(Dialect):
 
     def opening(self, codec: Codec, task: Task, tools: Tools, text: str) -> Segment:
         system = system_text(task, self._name, tools, self.native is not None)
-        messages = [{"role": "user", "content": codec.quote(text)}]
-        if system and self._template.has_system:
-            messages.insert(0, {"role": "system", "content": system})
-        elif system:
-            messages[0]["content"] = f"{system}\n\n{messages[0]['content']}"
+        messages = opening_messages(system, text, self._template.has_system, codec.quote)
         schemas = [schema_of(tool) for tool in tools.values()] if self.native else []
         return codec.quoted("prompt", self._template.render(messages, schemas))
 
@@ -112,3 +108,19 @@ def system_text(task: Task, dialect: str, tools: Tools, native: bool) -> str:
         task.answer_rule if prompt is None else None,
     )
     return "\n\n".join(part.strip() for part in parts if part)
+
+
+def opening_messages(
+    system: str, text: str, has_system: bool = True, quote: Callable[[str], str] = str
+) -> list[Message]:
+    """A row's own system messages join the task's, as templates take only one."""
+    given = getattr(text, "messages", [{"role": "user", "content": text}])
+    system = "\n\n".join(
+        filter(None, [system, *(quote(m["content"]) for m in given if m["role"] == "system")])
+    )
+    messages = [own | {"content": quote(own["content"])} for own in given if own["role"] != "system"]
+    if system and has_system:
+        messages.insert(0, {"role": "system", "content": system})
+    elif system:
+        messages[0]["content"] = f"{system}\n\n{messages[0]['content']}"
+    return messages

@@ -9,7 +9,7 @@ from ..endpoint import Reply
 from ..episode import Call
 from ..history import Segment
 from ..tasks.task import Task
-from .chat import system_text
+from .chat import opening_messages, system_text
 from .dialect import Dialect, Speech, Tools, malformed
 from .line import LineCalls
 from .native import schema_of
@@ -35,14 +35,15 @@ class Served(Dialect):
 
     def begin(self, task: Task, tools: Tools, text: str) -> list[Message]:
         system = system_text(task, "chat" if self._native else "line", tools, self._native)
-        return [{"role": "system", "content": system}] * bool(system) + [{"role": "user", "content": text}]
+        return opening_messages(system, text)
 
     def schemas(self, tools: Tools) -> list[dict[str, Any]] | None:
         return [schema_of(tool) for tool in tools.values()] if self._native and tools else None
 
     def hear(self, reply: Reply, tools: Tools) -> tuple[str, Speech]:
         """The turn for the transcript, and what it means. No reply's text can pass for a native call."""
-        thought, said = self.split(reply.text)
+        assert self.thinking is not None
+        thought, said = self.thinking.split_reply(reply.text)
         thought = (reply.thought + thought).strip()
         calls = [_call(name, arguments) for _, name, arguments in reply.calls]
         lines = [f"{name}({arguments})" for _, name, arguments in reply.calls]

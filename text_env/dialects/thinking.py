@@ -23,3 +23,8 @@ class Thinking:
             if found < 0:
                 return "\n".join(parts[0]).strip(), "".join(parts[1])
             at, opened = found + len(marker), not opened
+
+    def split_reply(self, reply: str) -> tuple[str, str]:
+        """For a server's reply, whose template may have opened a block unseen."""
+        before, closed, _ = reply.partition(self.end)
+        return self.split(reply, opened=bool(closed) and self.start not in before)

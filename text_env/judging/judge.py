@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ..dialects.thinking import Thinking
 from ..endpoint import Endpoint, Failures, NoReply
 from ..episode import Reward, Turn
 from ..errors import TextEnvError
@@ -116,7 +117,8 @@ class _ServedMarker:
                 return str(error)
             try:
                 # A server with no reasoning parser leaves the thinking in the text.
-                return rubric.read(re.sub(r"(?s)\A\s*<think>.*?</think>", "", reply.text))
+                bare = reply.text.lstrip().startswith(("{", "```"))
+                return rubric.read(reply.text if bare else Thinking().split_reply(reply.text)[1])
             except Unusable as error:
                 why = "it was cut off at --judge_max_tokens" if reply.cut_off else str(error)
             # Told what was wrong, or at temperature 0 it would say the same again.

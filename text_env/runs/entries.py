@@ -53,7 +53,7 @@ def brief(line: bytes) -> tuple[Problem | None, float | None, str, int, CallCoun
     cut = line.rfind(_TOKENS_BEGIN) if line.endswith(b"\n") else -1
     record: dict[str, Any] = json.loads(line if cut < 0 else line[:cut] + b"}")
     calls = Counter((call["name"], call["error"]) for turn in record["turns"] for call in turn["calls"])
-    problem = Problem(**record["problem"]) if record["problem"] else None
+    problem = Problem(**record["problem"] | {"text": None}) if record["problem"] else None
     score = None if record["score"] is None else float(record["score"])
     return problem, score, _shared(str(record["end"])), len(record["turns"]), _shared(tuple(calls.items()))
 

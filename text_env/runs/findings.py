@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 Lines = Sequence[Mapping[str, Any]]
 _CUT_OFF = {"max_new_tokens": "--max_new_tokens", "max_turns": "--max_turns", "max_length": "--max_length"}
+_PHASE = "curriculum/phase"
 _EPISODES_READ = 256  # of a span of steps
 
 
@@ -30,7 +31,9 @@ class Evidence:
     def __init__(self, run: "Run") -> None:
         self.run = run
         self.config = run.config
-        self.lines: Lines = run.metrics
+        lines = run.metrics
+        # A curriculum's phases differ in their rewards, so only the last is looked at.
+        self.lines: Lines = [own for own in lines if own.get(_PHASE) == lines[-1].get(_PHASE)]
         span = min(max(len(self.lines) // 5, 3), 50)
         self.early, self.late = self.lines[:span], self.lines[-span:]
         first, last = (self.late[index]["step"] if self.late else 0 for index in (0, -1))

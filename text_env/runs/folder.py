@@ -21,6 +21,8 @@ from .findings import Finding, find
 from .records import from_record, to_record
 
 FORMAT_VERSION = 1
+SETTINGS_FILE = "text_env.yaml"
+"""Beside a model's weights."""
 _LIBRARIES = ("text-env", "torch", "transformers", "accelerate", "peft", "trl")
 
 
@@ -135,11 +137,20 @@ def stored_episodes(path: Path) -> Iterator[Episode]:
     return (episode for name in run.names for episode in run.episodes(name))
 
 
-def check_free(output_dir: str | None) -> None:
+def saved_model(path: Path) -> tuple[Path, dict[str, Any]]:
+    """The folder of a run's final model, a checkpoint or an export, and the settings of its training."""
+    if not (path / SETTINGS_FILE).is_file():
+        path = Run.open(path).final
+        if not path.is_dir():
+            raise TextEnvError(
+                f"{path.parent} has no final/ model. Pass one of its checkpoints/ as the model."
+            )
+    return path, read_yaml(path / SETTINGS_FILE)
+
+
+def check_free(output_dir: str | None, flag: str = "--output_dir") -> None:
     if output_dir and (path := Path(output_dir)).exists() and (path.is_file() or any(path.iterdir())):
-        raise TextEnvError(
-            f"{path} already exists, and a run overwrites nothing. Choose another --output_dir."
-        )
+        raise TextEnvError(f"{path} already exists, and nothing is overwritten. Choose another {flag}.")
 
 
 def _episode(line: bytes) -> Episode:

@@ -14,7 +14,7 @@ _REWARDS = TypeAdapter(list[Reward])
 
 def to_record(episode: Episode) -> dict[str, Any]:
     return {
-        "problem": episode.problem and vars(episode.problem),
+        "problem": episode.problem and _known(episode.problem),
         "score": episode.score,
         "end": episode.end,
         "answer": episode.answer,
@@ -51,5 +51,5 @@ def from_record(record: dict[str, Any]) -> Episode:
     )
 
 
-def _known(segment: Segment) -> dict[str, Any]:
-    return {name: value for name, value in vars(segment).items() if value is not None}
+def _known(record: Segment | Problem) -> dict[str, Any]:
+    return {name: value for name, value in vars(record).items() if value is not None}

@@ -1,6 +1,6 @@
 """A scripted policy behind the sampler's interface, so that baselines and tests use the real loop."""
 
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 from weakref import WeakKeyDictionary, proxy
@@ -11,7 +11,6 @@ from ..episode import Call
 from ..errors import TextEnvError, users_code
 from ..history import Segment
 from ..tasks.play import Play
-from ..tasks.task import ScriptedPolicy
 from .sampler import Sampler
 
 Script = Generator[Any, Any, Any]
@@ -22,8 +21,9 @@ SILENCE = Speech()
 class ScriptedSampler(Sampler):
     """Calls are written in the dialect; a yielded string is the turn as it stands."""
 
-    def __init__(self, policy: ScriptedPolicy) -> None:
-        self._policy = policy
+    def __init__(self, policy: Callable[[Any], Script], sees_play: bool = False) -> None:
+        """A task's policy gets the problem's text; one that `sees_play`, the play itself."""
+        self._policy, self._sees_play = policy, sees_play
         self._turns: WeakKeyDictionary[Play, Iterator[str | Speech]] = WeakKeyDictionary()
 
     def sample(
@@ -35,7 +35,8 @@ class ScriptedSampler(Sampler):
     def _next(self, play: Play, dialect: Dialect, codec: Codec) -> list[Segment]:
         if play not in self._turns:
             # A proxy, or the value would keep its own key alive.
-            self._turns[play] = _turns(self._policy(play.opening), proxy(play), dialect)
+            script = self._policy(proxy(play) if self._sees_play else play.opening)
+            self._turns[play] = _turns(script, proxy(play), dialect)
         turn = next(self._turns[play], SILENCE)
         if turn == SILENCE:
             play.end("stopped")

@@ -56,8 +56,9 @@ def describe(name: str) -> list[str]:
             values = "|".join(map(str, kind.get("enum", ()))) or kind.get("type", "value").upper()
             default = "" if about.get("default") is None else f" [{about['default']}]"
             lines.append(f"{option}={values}  {' '.join(about.get('description', '').split())}{default}")
-    if policies := load_task(name, {}).policies:
-        lines.append(f"policies: {', '.join(policies)}")
+    task = load_task(name, {})
+    for label, names in ("levels", task.levels), ("policies", task.policies):
+        lines += [f"{label}: {', '.join(names)}"] if names else []
     return lines
 
 

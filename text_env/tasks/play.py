@@ -15,6 +15,7 @@ from .tool import BadArguments, Tool
 from .worker import OutOfTime, Worker
 
 _TRUNCATIONS = ("max_turns", "max_length")
+_HOOK_PATIENCE = 10  # building or scoring a world may well take longer than a call
 
 
 @dataclass(eq=False)
@@ -33,7 +34,7 @@ class Play:
     """The environment's parse of the last turn, under what it was parsed from."""
 
     def __post_init__(self) -> None:
-        self._worker = Worker(threaded=self.timeout is not None)
+        self.worker = Worker(threaded=self.timeout is not None)
 
     @property
     def history(self) -> TextHistory:
@@ -50,13 +51,11 @@ class Play:
 
     def start(self, task: Task, problem: Problem) -> None:
         self.task = task
-        with users_code("Making the simulation"):
-            self.simulation = self._worker.run(partial(task.new_simulation, problem))
+        self.simulation = self._hook("Making the simulation", partial(task.new_simulation, problem))
         assert self.simulation is not None
         name = f"{type(self.simulation).__name__}.start"
-        with users_code(name):
-            self.openings = [self._worker.run(partial(self.simulation.start, problem.seed))]
-            self.tools = task.tools_for(self.simulation)
+        self.openings = [self._hook(name, partial(task.start, self.simulation, problem))]
+        self.tools = self._hook(name, partial(task.tools_for, self.simulation))
         if not isinstance(self.opening, str):
             raise TextEnvError(f"{name} must return the text of the problem, but gave {self.opening!r:.80}.")
 
@@ -71,7 +70,7 @@ class Play:
     def call(self, name: str, function: Callable[[], Any]) -> tuple[Outcome, CallError | None]:
         """Run a tool and pay its reward. Its failure is a result for the model to read."""
         try:
-            outcome = _outcome(self._worker.run(function, self.timeout))
+            outcome = _outcome(self.worker.run(function, self.timeout))
         except OutOfTime:
             if self.simulation is not None and name in tool_names(type(self.simulation)):
                 self.end("timeout")
@@ -89,8 +88,8 @@ class Play:
         if self.simulation is None or not self.responds:
             return None
         name = f"{type(self.simulation).__name__}.after_turn"
+        value = self._hook(name, partial(self.simulation.after_turn, turn))
         with users_code(name):
-            value = self._worker.run(partial(self.simulation.after_turn, turn))
             return None if value is None else self._honour(_outcome(value), name)
 
     def end(self, reason: End) -> None:
@@ -101,8 +100,7 @@ class Play:
         assert self.simulation is not None
         kind = type(self.simulation)
         name = "the task's reward function" if kind is Question else f"{kind.__name__}.finish"
-        with users_code(name[0].upper() + name[1:]):
-            score = self._worker.run(partial(self.simulation.finish, self.episode))
+        score = self._hook(name[0].upper() + name[1:], partial(self.simulation.finish, self.episode))
         if isinstance(score, Unscored):
             self.episode.unscored = self.episode.unscored or str(score.reason)
         else:
@@ -113,16 +111,27 @@ class Play:
 
     def for_judge(self) -> str:
         assert self.simulation is not None
-        with users_code(f"{type(self.simulation).__name__}.for_judge"):
-            return str(self._worker.run(self.simulation.for_judge))
+        return str(self._hook(f"{type(self.simulation).__name__}.for_judge", self.simulation.for_judge))
 
     def close(self) -> None:
         try:
-            if self.simulation is not None:
-                with users_code(f"{type(self.simulation).__name__}.close"):
-                    self._worker.run(self.simulation.close)
+            if self.simulation is not None and self.task is not None:
+                self._hook(
+                    f"{type(self.simulation).__name__}.close", partial(self.task.close, self.simulation)
+                )
         finally:
-            self._worker.close()
+            self.worker.close()
+
+    def _hook(self, name: str, function: Callable[[], Any]) -> Any:
+        """Run a part of the simulation that is no tool. Its failure is the task's fault."""
+        patience = self.timeout and _HOOK_PATIENCE * self.timeout
+        with users_code(name):
+            try:
+                return self.worker.run(function, patience)
+            except OutOfTime:
+                raise TextEnvError(
+                    f"{name} took over {patience:g} seconds, {_HOOK_PATIENCE} times --tool_timeout."
+                ) from None
 
     def _honour(self, outcome: Outcome, source: str) -> Outcome:
         if outcome.reward is not None:

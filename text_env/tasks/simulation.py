@@ -43,7 +43,10 @@ class Simulation:
     """One episode's world. Each episode gets an instance, and can call only methods marked with `@tool`."""
 
     def start(self, seed: int) -> str:
-        """Set up the problem that `seed` decides, and return the text that poses it."""
+        """Set up the problem that `seed` decides, and return the text that poses it.
+
+        In a task with levels it also gets `level=`.
+        """
         raise NotImplementedError
 
     def has_tool(self, name: str) -> bool:

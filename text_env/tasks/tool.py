@@ -30,11 +30,12 @@ class Tool:
     schema: dict[str, Any]
     """JSON Schema of the arguments, as one object."""
     signature: inspect.Signature
-    validator: type[BaseModel]
+    validator: type[BaseModel] | None
+    """None for a tool that brought its own schema, and checks its own arguments."""
 
     @property
     def parameters(self) -> list[str]:
-        return list(self.signature.parameters)
+        return list(self.schema["properties"])
 
     @property
     def required(self) -> list[str]:
@@ -43,8 +44,15 @@ class Tool:
     def kinds(self, parameter: str) -> list[dict[str, Any]]:
         """The schema of each type that a parameter may have."""
         about, named = self.schema["properties"][parameter], self.schema.get("$defs", {})
-        return [
+        kinds = (
             named.get(kind.get("$ref", "").rpartition("/")[2], kind) for kind in about.get("anyOf", [about])
+        )
+        return [
+            own
+            for kind in kinds
+            for own in (
+                [kind | {"type": t} for t in kind["type"]] if isinstance(kind.get("type"), list) else [kind]
+            )
         ]
 
     def takes_text(self, parameter: str) -> bool:
@@ -53,6 +61,8 @@ class Tool:
 
     def bind(self, arguments: Mapping[str, Any]) -> Callable[[], Any]:
         """Validate and coerce the arguments; return the call, ready to run."""
+        if self.validator is None:
+            return partial(self.function, **arguments)
         try:
             valid = self.validator.model_validate(arguments)
         except ValidationError as error:
@@ -74,6 +84,12 @@ class Tool:
 def wrap(function: Function, name: str) -> Tool:
     if not callable(function):
         raise TextEnvError(f"Tool '{name}' must be callable, but is of type {type(function).__name__}.")
+    if isinstance(own := getattr(function, "input_schema", None), Mapping):
+        properties = {
+            key: about if isinstance(about, dict) else {} for key, about in own.get("properties", {}).items()
+        }
+        schema = {**own, "type": "object", "properties": properties}
+        return Tool(name, function, inspect.getdoc(function) or "", schema, inspect.Signature(), None)
     with users_code(f"Reading the signature of '{name}'"):
         parameters = _parameters(function)
         docstring = docstring_parser.parse(inspect.getdoc(_unwrapped(function)) or "")

@@ -15,7 +15,7 @@ from .update import Example
 def split_groups(episodes: Sequence[Episode], size: int) -> tuple[list[list[Episode]], int]:
     """The groups that have something to teach, and a count of those whose scores are all equal."""
     groups = [credit.trainable(episodes[start : start + size]) for start in range(0, len(episodes), size)]
-    varied = [group for group in groups if _varies([episode.score or 0.0 for episode in group])]
+    varied = [group for group in groups if varies([episode.score or 0.0 for episode in group])]
     return varied, sum(len(group) > 1 for group in groups) - len(varied)
 
 
@@ -35,6 +35,6 @@ def make_examples(groups: Sequence[Sequence[Episode]], kl_coef: float, like: Ten
     return examples
 
 
-def _varies(scores: Sequence[float]) -> bool:
+def varies(scores: Sequence[float]) -> bool:
     """Sums of the same rewards in another order differ by rounding, which must not become a signal."""
     return len(scores) > 1 and not math.isclose(min(scores), max(scores), rel_tol=1e-9, abs_tol=1e-15)

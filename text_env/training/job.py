@@ -21,6 +21,7 @@ from ..scoring import Tally
 from ..settings import Settings
 from ..tasks.task import Task
 from . import trackers, warm_start
+from .curriculum import read_phases
 from .demonstrations import Demonstrations, Lesson
 from .lora import adopt_adapter, with_lora
 from .saving import save_model
@@ -57,6 +58,7 @@ def run_job(task: Task, settings: Settings) -> Run:
     trackers.check_installed(settings)
     if settings.eval_steps:
         next(task.problems("validation"))  # raises where the split is empty
+    read_phases(settings.curriculum or (), task.levels)
     demonstrations = Demonstrations(task, settings) if settings.warm_start else None
     display.say(f"Loading {settings.model_name_or_path} ...", "dim")
     trainer = build_trainer(task, settings)
@@ -66,6 +68,7 @@ def run_job(task: Task, settings: Settings) -> Run:
     lesson = demonstrations and _collect(demonstrations, trainer, display)
     collecting = time.perf_counter() - started
     stored = settings.model_dump(mode="json") | {"learning_rate": settings.rate, "tools": task.tool_names}
+    stored["wording"] = task.wording
     run = Run.create(settings.output_dir, Path(settings.task or "task").stem, stored)
     device = f"{trainer.policy.model.device}, {torch.get_num_threads()} threads"
     display.begin(settings, run.path, device, trainer.policy.why_padded, trainer.actor.dialect)

@@ -20,6 +20,7 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float | None]:
         "reward/std": pstdev(tally.scores) if tally.scores else None,
         **{f"components/{name}": mean for name, mean in tally.components.items()},
         **{f"metrics/{name}": mean for name, mean in tally.metrics.items()},
+        **{f"levels/{level}": mean for level, mean in tally.levels.items()},
         **{f"ends/{end}": count for end, count in tally.ends.items()},
         "tool/calls": tally.calls,
         "tool/errors": sum(tally.errors.values()),

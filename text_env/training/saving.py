@@ -7,6 +7,7 @@ from typing import Any
 from safetensors.torch import save_file
 
 from ..models.policy import Policy
+from ..runs.folder import SETTINGS_FILE
 
 VALUE_HEAD_FILE = "value_head.safetensors"
 
@@ -17,6 +18,6 @@ def save_model(folder: Path, policy: Policy, tokenizer: Any, config: Path) -> No
     policy.model.save_pretrained(partial)
     tokenizer.save_pretrained(partial)
     save_file(policy.value_head.state_dict(), partial / VALUE_HEAD_FILE)
-    shutil.copyfile(config, partial / "text_env.yaml")
+    shutil.copyfile(config, partial / SETTINGS_FILE)
     (partial / "README.md").unlink(missing_ok=True)  # peft's model card, all placeholders
     partial.rename(folder)

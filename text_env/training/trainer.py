@@ -11,12 +11,14 @@ import torch
 from accelerate import Accelerator
 
 from ..actor import Actor
-from ..episode import Episode
+from ..episode import Episode, Problem
 from ..errors import TextEnvError
 from ..models.policy import Policy
 from ..seeds import keyed_seed
 from ..settings import Settings
 from . import credit, groups
+from .bank import Bank
+from .curriculum import Curriculum
 from .kl import KLController, Reference
 from .metrics import episode_metrics, update_metrics
 from .update import Update, UpdateOptions
@@ -36,7 +38,9 @@ class Trainer:
         self.kl = KLController(settings.kl_coef, settings.kl_target, settings.kl_horizon)
         self._unchanged_adapter = fresh_adapter and settings.warm_start is None
         self._group_size = settings.num_generations if settings.algorithm == "grpo" else 1
-        self._problems = actor.task.problems("train", settings.seed)
+        task = actor.task
+        self.curriculum = Curriculum(task, settings)
+        self._bank = task.writer and Bank(task.writer, task.bank_size, self.curriculum.draw)
         self.accelerator = accelerator
         self._empty_steps = 0
         trainable = [parameter for parameter in policy.parameters() if parameter.requires_grad]
@@ -59,12 +63,15 @@ class Trainer:
     def step(self) -> tuple[list[Episode], dict[str, Any]]:
         """The episodes that were played, and the step's metrics."""
         step, started = self.steps_done + 1, time.perf_counter()
-        drawn = islice(self._problems, self.settings.batch_size // self._group_size)
+        drawn = self._draw(self.settings.batch_size // self._group_size)
         problems = [problem for problem in drawn for _ in range(self._group_size)]
         with self.accelerator.autocast():
             episodes = list(self.actor.play(problems, noise=step))
         played = time.perf_counter()
         learnt = self.learn(episodes)
+        learnt |= self.curriculum.record(episodes)
+        if self._bank:
+            learnt["bank/unwritten"] = fmean(problem.text is None for problem in drawn)
         self.steps_done = step
         times = {"time/rollout": played - started, "time/update": time.perf_counter() - played}
         return episodes, {"step": step} | episode_metrics(episodes) | learnt | times
@@ -111,6 +118,11 @@ class Trainer:
         if self.reference is not None:
             self.kl.update(metrics["kl/reference"], len(usable))
         return metrics
+
+    def _draw(self, count: int) -> list[Problem]:
+        if self._bank:
+            return self._bank.take(count, self.curriculum.progress.phase)
+        return [self.curriculum.draw() for _ in range(count)]
 
     def _measure_kl(self, reference: Reference, episodes: list[Episode]) -> float:
         contexts = [credit.contexts_of(episode) for episode in episodes]

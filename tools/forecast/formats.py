@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
@@ -13,12 +13,12 @@ from text_env import TextEnvError
 from .sounding import KNOT, Level, Sounding
 
 _BLANKS = {"", "nan", "m", "na", "n/a", "null", "none"}
-_SPC_TIME = re.compile(r"\b\d{6}/\d{4}\b")
+_SPC_TIME = re.compile(r"\b(?:\d\d)?\d{6}/\d{4}\b")
 _WYOMING_TIME = re.compile(r"\bat (\d\d)(?:Z| UTC) (\d\d?) ([A-Z][a-z]{2}) (\d{4})")
 _MONTHS = ["Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"]
 _WYOMING_COLUMNS = "PRES", "HGHT", "TEMP", "DWPT", "DRCT"
 _WYOMING_ROW = re.compile(r"\s*-?\d+\.\d")
-_NOT_INDICES = {"tm", "id", "lat", "lon", "elv", "kl"}
+_NOT_INDICES = re.compile(r"tm|id|lat|lon|elv|st[ai]?n.*|wmo.*|.*(date|time|year|hail).*", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,8 @@ class Report:
 
 def read_listing(text: str, name: str) -> list[Report]:
     """Every SPC or Wyoming table in a text, whatever stands around them."""
-    reports, time = [], None
+    reports: list[Report] = []
+    time, titled = None, False
     lines = enumerate(text.split("\n"), 1)
     table: _Wyoming | None = None
     for number, line in lines:
@@ -49,8 +50,12 @@ def read_listing(text: str, name: str) -> list[Report]:
             table = _Wyoming(line, place)
         elif reports and not time and _WYOMING_ROW.match(line) and len(line.split()) > 5:
             raise TextEnvError(f"{place} looks like a level, but stands after the end of its table.")
-        else:
-            time = _time_in(line, place) or time
+        elif line.strip(", \t\r").upper() == "%TITLE%":
+            time, titled = None, True
+        elif "Observation time" in line and reports:  # Wyoming's footer
+            reports[-1] = replace(reports[-1], time=reports[-1].time or _time_in(line, place))
+        elif found := _time_in(line, place):
+            time = time if titled and time else found
     if table:
         reports.append(Report(Sounding.of(table.levels, table.place), time))
     return reports
@@ -87,7 +92,7 @@ def _json_report(record: Any, place: str) -> Report:
     given = {
         key: value
         for key, value in record.items()
-        if key not in _NOT_INDICES and type(value) in (int, float) and value > -999
+        if not _NOT_INDICES.fullmatch(key) and type(value) in (int, float) and value > -999
     }
     # Models extend their pressure levels below the ground.
     return Report(Sounding.of((own for own in levels if not own.pressure > ground), place), time, given)
@@ -122,7 +127,8 @@ class _Wyoming:
         words = list(re.finditer(r"\S+", line))
         if not line.strip("- \t\r") or words[0][0].lower() == "hpa":
             return True
-        if not _WYOMING_ROW.match(line) and sum(word[0][-1].isdigit() for word in words) <= len(words) / 2:
+        numbers = sum(bool(re.fullmatch(r"-?[\d.]+", word[0])) for word in words)
+        if not _WYOMING_ROW.match(line) and (numbers <= len(words) / 2 or not words[0][0][0].isdigit()):
             return False
         if len(words) == len(self._names):
             cells = {name: word[0] for name, word in zip(self._names.values(), words, strict=True)}
@@ -149,7 +155,7 @@ def _number(cell: Any, place: str) -> float:
 def _time_in(line: str, place: str) -> datetime | None:
     try:
         if found := _SPC_TIME.search(line):
-            return datetime.strptime(found[0], "%y%m%d/%H%M")
+            return datetime.strptime(found[0], "%y%m%d/%H%M" if len(found[0]) == 11 else "%Y%m%d/%H%M")
         if found := _WYOMING_TIME.search(line):  # strptime would want the locale's names for months
             return datetime(int(found[4]), _MONTHS.index(found[3]) + 1, int(found[2]), int(found[1]))
     except ValueError:

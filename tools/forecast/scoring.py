@@ -1,6 +1,5 @@
-"""The probability that an answer states, its Brier score, and the skill and calibration of many."""
+"""A forecast's Brier score, and the skill and calibration of many."""
 
-import re
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -10,33 +9,9 @@ from text_env import Episode
 
 from .cases import Case
 from .sounding import Column
-from .texts import KEYWORD
+from .summary import probability_in
 
-_LINE = re.compile(rf"^[^\w\n]*{KEYWORD}(.*)", re.IGNORECASE | re.MULTILINE)
-_NUMBER = r"(?<![\w.])(?<!\d[,/])(\d*\.\d+|\d+)(?![,./]?\d)"
-_PERCENT = re.compile(rf"{_NUMBER} ?(?:%|per ?cent)", re.IGNORECASE)
-_FRACTION = re.compile(rf"{_NUMBER}(?![- ]?(?:in\b|inch|cm\b|km\b|\"|-\d))(?!\w)", re.IGNORECASE)
-_NOT_ONE_VALUE = re.compile(r"(?:\d ?(?:[-\u2013]|to|or|and) ?|[-\u2212<>] ?(?<!- ))$")
-_LONGEST = 2000  # characters of a summary
 _BINS, _RESAMPLES = 5, 2000
-
-
-def probability_in(answer: str | None) -> float | None:
-    """From the last summary line. None unless it states exactly one: a range or a list would be a hedge."""
-    lines = _LINE.findall(answer or "")
-    if not lines or len(line := lines[-1]) > _LONGEST:
-        return None
-    found, scale = list(_PERCENT.finditer(line)), 100
-    if not found and re.search(r"probab|chance|\bp ?=|^\W*[\d.]+\W*$", line, re.IGNORECASE):
-        found, scale = [own for own in _FRACTION.finditer(line) if float(own[1]) <= 1], 1
-    values = {float(own[1]) / scale for own in found}
-    if (
-        len(values) != 1
-        or max(values) > 1
-        or any(_NOT_ONE_VALUE.search(line[: own.start()]) for own in found)
-    ):
-        return None
-    return values.pop()
 
 
 def brier(probability: float | None, outcome: bool) -> float:

@@ -12,7 +12,8 @@ from .archive import Archive, indices_of
 from .cache import computed
 from .cases import Case
 from .indices import Parcel, parcel_indices, shear_indices
-from .scoring import brier, probability_in
+from .scoring import brier
+from .summary import probability_in
 
 
 class Forecast(Simulation):

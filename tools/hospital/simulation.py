@@ -22,8 +22,8 @@ class Hospital(Simulation):
         self.level = level
         self.turns_per_round = turns_per_round
 
-    def start(self, seed: int) -> str:
-        self.world = World(draw(seed, self.size, self.rounds, self.level))
+    def start(self, seed: int, level: Level | None = None) -> str:
+        self.world = World(draw(seed, self.size, self.rounds, level or self.level))
         self._read: set[int] = set()
         self._turns = self._forced = 0
         return self._brief(None)

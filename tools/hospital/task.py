@@ -15,7 +15,7 @@ from .simulation import Hospital
 
 
 def task(
-    level: Literal["light", "medium", "heavy", "mixed"] = "mixed",
+    level: Literal["light", "medium", "heavy", "mixed", "each"] = "mixed",
     size: Literal["full", "small"] = "full",
     rounds: Annotated[int, Field(ge=1, le=52)] | None = None,
     turns_per_round: Annotated[int, Field(ge=1, le=1000)] | None = None,
@@ -23,7 +23,8 @@ def task(
     """Coordinate a hospital network's supplies, with the context wiped after every round.
 
     Args:
-        level: How many events there are, and how often wards pad their requests.
+        level: How many events there are, and how often wards pad their requests. With mixed the seed picks
+            one; each makes them the task's levels, for a curriculum.
         size: small has 2 wards, 2 products and 1 event.
         rounds: By default 8, or 4 at the small size.
         turns_per_round: After so many a round is closed by force. By default 40, or 20 at the small size.
@@ -42,14 +43,17 @@ def task(
         "expert_no_history": partial(expert, size=shape, history=False),
     }
     return Task(
-        simulation=partial(Hospital, shape, rounds, None if level == "mixed" else level, turns),
+        simulation=partial(
+            Hospital, shape, rounds, None if level == "mixed" or level == "each" else level, turns
+        ),
+        levels=["light", "medium", "heavy"] if level == "each" else [],
         instructions=texts.instructions(shape, turns),
         prompt={"request_call": texts.short_prompt(shape, turns)} if size == "small" else None,
         policies={name: policies.every_round(rule) for name, rule in rules.items()},
         defaults={
             "dialect": "chat",
             "max_turns": rounds * turns,
-            "max_new_tokens": 1024 if size == "full" else 128,
+            "max_new_tokens": 2048 if size == "full" else 384,
             "max_tool_response": 6000,
             "tool_timeout": None,
         },

@@ -16,11 +16,26 @@ from text_env_tools.forecast import cache, sars
 from text_env_tools.forecast.archive import Archive, indices_of
 from text_env_tools.forecast.cases import Case, split_by_day
 from text_env_tools.forecast.folder import Folder
-from text_env_tools.forecast.scoring import probability_in, statistics
+from text_env_tools.forecast.scoring import statistics
+from text_env_tools.forecast.summary import probability_in
 from text_env_tools.forecast.synthetic import invent
 
 TOOLS = ["get_upper_air_sounding", "get_surface_observations", "get_parcel_indices", "get_shear_indices"]
 TOOLS += ["get_hail_indices", "find_analogs", "get_latest_radar_imagery", "get_satellite_imagery"]
+
+UNCLEAR = [
+    "With SHIP of 0.8, the probability of large hail is low.",
+    "RH is 80%, large hail is unlikely",
+    "The probability is 1 out of 10",
+    "Low chance of large hail at 00 UTC",
+    "90% chance of no large hail",
+    "20 ± 10%",
+    "less than 5%",
+    "≥60%",
+    "60% or more",
+    "20\u201430%",
+    "probability 0.2 to 0.3",
+]
 
 
 def play(*calls, seed=0, answer="FORECAST_SUMMARY: 30%", **options):
@@ -61,6 +76,11 @@ def real():
             for text in ["35", "SHIP is 0.8", "chance 0,35", "<50%", "1e-3%"]
         ),
         ("The probability is 35%", None),
+        ("**FORECAST\\_SUMMARY**:\n$35\\%$", 0.35),
+        ("__FORECAST_SUMMARY:__ Probability -> 35\u202f%", 0.35),
+        ("FORECAST_SUMMARY: Probability of hail: 0.2 with humidity 80%", 0.2),
+        ("FORECAST_SUMMARY: p = 1", 1),
+        *((f"FORECAST_SUMMARY: {text}", None) for text in UNCLEAR),
     ],
 )
 def test_a_summary_must_state_exactly_one_probability(line, probability):
@@ -239,3 +259,36 @@ def test_a_held_out_outcome_reaches_no_tool_and_no_policy():
     archive = task.new_simulation(Problem("test", 0))._archive
     assert held_out.isdisjoint(case.name for case in archive.cases)
     assert len(held_out) + len(archive.cases) == 30
+
+
+def test_a_folder_shows_no_later_product_and_orders_its_discussions_by_number(tmp_path):
+    folder = model_folder(tmp_path) / "20240501/XYZ"
+    for name in "RADAR_1800.txt", "RADAR_2300.txt", "SATELLITE_1801Z.txt", "AFD_10.txt":
+        (folder / name).write_text(name)
+    case = Folder(tmp_path, None, [18], 1, 1).cases(None)[0]
+    assert (case.products, case.discussions) == ({"radar": "RADAR_1800.txt"}, ["AFD_10.txt"])
+
+
+@pytest.mark.parametrize(
+    ("name", "cause"),
+    [
+        ("20240501/AFD_1.txt", "no sounding beside it"),
+        ("20240501/XYZ/ABC_RAP_2024050100Z.jsonl", "several stations"),
+    ],
+)
+def test_a_file_that_belongs_to_no_one_case_is_refused(tmp_path, name, cause):
+    (model_folder(tmp_path) / name).write_text("")
+    with pytest.raises(TextEnvError, match=cause):
+        Folder(tmp_path, None, [18], 1, 3).cases(None)
+
+
+def test_a_day_comes_from_the_title_a_footer_or_the_folder(tmp_path, caplog):
+    untitled = wyoming().partition("\n")[2]
+    (tmp_path / "20240509").mkdir()
+    (tmp_path / "20240509/a.txt").write_text(untitled + "Downloaded 2024-06-01 12:00")
+    (tmp_path / "b.txt").write_text(spc(day="20240501").replace("%RAW%", "saved 250101/1200\n%RAW%"))
+    (tmp_path / "c.txt").write_text("".join(f"{untitled}Observation time: 24050{d}/1800\n" for d in (2, 3)))
+    (tmp_path / "d.txt").write_text(untitled)
+    days = [case.day for case in Folder(tmp_path, None, [18], 1, 3).cases(None)]
+    assert days == ["20240509", "20240501", "20240502", "20240503", "d.txt"]
+    assert "1 soundings, such as 'd.txt', have no date" in caplog.text

@@ -1,0 +1,1 @@
+"""`text-env check`: finding a task's faults before a long run."""

@@ -1,0 +1,30 @@
+"""`text-env check`."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import redirect_stdout
+
+from ..checking.check import EPISODES, results
+from ..display import Display
+from ..settings import PlaySettings, read_yaml
+from .flags import Parser
+
+_STYLES = {"ok": "green", "skipped": "dim", "warning": "yellow", "error": "red"}
+
+
+def run(arguments: Sequence[str], about: str) -> int:
+    parser = Parser("check", f"{about} Exits with 1 after an error.")
+    parser.add_argument("--config", metavar="FILE", help="A YAML file of settings, as for train.")
+    parser.add_argument("--episodes", type=int, metavar="N", help=f"For each policy. [{EPISODES}]")
+    parser.add_argument("--strict", action="store_true", help="Exit with 1 after a warning too.")
+    parser.add_settings(PlaySettings, skip=["eval_episodes", "eval_split"])
+    flags = parser.parse(arguments)
+    recipe = read_yaml(flags.pop("config")) if "config" in flags else {}
+    episodes, failing = flags.pop("episodes", EPISODES), {"error", flags.pop("strict", None) and "warning"}
+    display, seen = Display(), set()
+    display.console.file = sys.stdout
+    with redirect_stdout(sys.stderr):  # what a task prints would bury the results
+        for result in results(recipe, flags, episodes):
+            display.result(f"{result.status:>7}  {result.check:<11}", result.text, _STYLES[result.status])
+            seen.add(result.status)
+    return int(bool(seen & failing))

@@ -1,0 +1,20 @@
+"""`text-env export`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from ..display import Display
+from .flags import Parser
+
+
+def run(arguments: Sequence[str], about: str) -> None:
+    parser = Parser("export", about, "RUN OUT")
+    parser.add_argument("run", type=Path, metavar="RUN", help="A run folder, or one of its checkpoints.")
+    parser.add_argument("out", type=Path, metavar="OUT", help="A new folder.")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="Of the weights. [float32]")
+    flags = parser.parse(arguments)
+
+    from ..export import export
+
+    export(flags["run"], flags["out"], flags.get("dtype", "float32"))
+    Display().say(f"{flags['out']} holds the model. transformers loads it, and so does text_env.load_agent.")

@@ -1,0 +1,33 @@
+"""`text-env replay`."""
+
+from collections.abc import Sequence
+
+from ..display import Display
+from ..errors import TextEnvError
+from ..evaluation import stored_settings
+from ..replay import first_difference
+from ..runs.folder import Run
+from ..settings import PlaySettings, resolve
+from .flags import Parser
+
+
+def run(arguments: Sequence[str], about: str) -> int:
+    parser = Parser("replay", f"{about} Exits with 1 at the first difference.", "RUN")
+    parser.add_argument("run", metavar="RUN", help="A run folder.")
+    parser.add_argument("--episodes", type=int, metavar="N", help="Of each step, only the first N.")
+    parser.add_settings(PlaySettings, only=["task", "task_args", "tool_timeout"])
+    flags = parser.parse(arguments)
+    folder, most = Run.open(flags.pop("run")), flags.pop("episodes", None)
+    task, settings = resolve(PlaySettings, stored_settings(folder, flags), flags)
+    display, episodes = Display(), 0
+    for name in display.track(folder.names, len(folder.names), "Replaying", "files of episodes"):
+        for entry in folder.entries(name)[:most]:
+            if difference := first_difference(task, settings, folder.episode(entry)):
+                display.say(f"After {episodes} equal episodes, one differs in {difference}", "red")
+                display.say(f"To see it as stored: text-env view {folder.path} {entry}")
+                return 1
+            episodes += 1
+    if not episodes:
+        raise TextEnvError(f"{folder.path} holds no episodes.")
+    display.say(f"All {episodes} episodes gave the results and rewards that are stored.", "green")
+    return 0

@@ -1,0 +1,118 @@
+"""Stored calls, played against fresh simulations."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import zip_longest
+
+from .codec import Codec
+from .dialects.dialect import Dialect, Speech
+from .dialects.line import Line
+from .environment import TextEnvironment
+from .episode import End, Episode, Reward
+from .history import Segment, TextHistory
+from .judging.rubric import PREFIX
+from .sampling.sampler import Sampler
+from .settings import PlaySettings
+from .tasks.play import Play
+from .tasks.task import Task
+
+
+class _Recording(Sampler):
+    """Gives the stored turns as they were parsed, with their tokens, which a reward may count."""
+
+    def __init__(self, stored: Episode) -> None:
+        self._stored = stored
+        self.openings: list[str] = []
+
+    def sample(
+        self, plays: Sequence[Play], dialect: Dialect, codec: Codec, max_length: int | None
+    ) -> list[list[Segment]]:
+        (play,), stored = plays, self._stored
+        self.openings = play.openings
+        if (number := len(play.episode.turns)) == len(stored.turns):
+            play.end(stored.end or "stopped")
+            return [[]]
+        turn = stored.turns[number]
+        so_far = TextHistory.from_segments(stored.histories[turn.context].segments[: turn.segment + 1])
+        segments = so_far.last_turn
+        play.history.segments[:] = so_far.segments[: -len(segments)]
+        calls = [c if c.error == "malformed" else replace(c, result=None, error=None) for c in turn.calls]
+        answer = stored.answer if turn is stored.turns[-1] else None
+        play.reading = (turn.text, dialect), Speech(calls, answer, turn.said, turn.thought)
+        return [segments]
+
+
+class _Replay(TextEnvironment):
+    stored_end: End | None = None
+
+    def _reason_without_call(self, play: Play) -> End:
+        """Whether it was a limit or an end token is not the simulation's doing."""
+        end = self.stored_end
+        return "no_call" if end is None or end in ("done", "timeout") else end
+
+
+def first_difference(task: Task, settings: PlaySettings, stored: Episode) -> str | None:
+    """What first comes out otherwise than it is stored. A judge's marks are not asked for again."""
+    assert stored.problem is not None
+    recording = _Recording(stored)
+    environment = _Replay(
+        max_turns=settings.max_turns,
+        max_tool_response=settings.max_tool_response,
+        sampler=recording,
+        dialect=Line(),
+    )
+    environment.stored_end = stored.end
+    (fresh,) = environment.play(task, [stored.problem], [0], settings.tool_timeout)
+    return next(_differences(stored, fresh, recording.openings), None)
+
+
+def _differences(stored: Episode, fresh: Episode, openings: Sequence[str]) -> Iterator[str]:
+    context = -1
+    for number, (then, now) in enumerate(zip(stored.turns, fresh.turns, strict=False)):
+        if then.context != now.context:
+            yield contrast(f"the context of turn {number + 1}", then.context + 1, now.context + 1)
+        if now.context > context:
+            context, prompt = now.context, stored.histories[then.context].segments[0].text
+            messages = getattr(openings[context], "messages", [{"content": openings[context]}])
+            if any(message["content"].strip() not in prompt for message in messages):
+                yield contrast(
+                    f"the text that opens context {context + 1}",
+                    "…" + prompt[-len(openings[context]) - 40 :],
+                    openings[context],
+                )
+        for was, call in zip(then.calls, now.calls, strict=False):
+            if (was.result, was.error) != (call.result, call.error):
+                yield contrast(
+                    f"turn {number + 1}, the result of {was.name}({was.arguments!r:.200})",
+                    was.result,
+                    call.result,
+                )
+        if then.note != now.note:
+            yield contrast(f"turn {number + 1}, what the simulation added", then.note, now.note)
+        yield from _rewards(f"turn {number + 1}, the reward", stored, fresh, number)
+    if (len(stored.turns), stored.end) != (len(fresh.turns), fresh.end):
+        yield contrast("the end", *(f"{own.end} after {len(own.turns)} turns" for own in (stored, fresh)))
+    yield from _rewards("the closing reward", stored, fresh, None)
+
+
+def _rewards(what: str, stored: Episode, fresh: Episode, turn: int | None) -> Iterator[str]:
+    then, now = (
+        [r for r in e.rewards if r.turn == turn and not r.name.startswith(PREFIX)] for e in (stored, fresh)
+    )
+    for was, reward in zip_longest(then, now, fillvalue=Reward("", math.nan)):
+        if was.name != reward.name or not math.isclose(was.value, reward.value, abs_tol=1e-12):
+            yield contrast(what, *({own.name: own.value for own in side} for side in (then, now)))
+
+
+def contrast(what: str, then: object, now: object, *, labels: tuple[str, str] = ("stored", "now")) -> str:
+    """Long texts are shown from a little before where they part."""
+    first, second = repr(then), repr(now)
+    at = next((at for at, pair in enumerate(zip_longest(first, second)) if pair[0] != pair[1]), 0)
+    start, width = max(at - 60, 0), max(map(len, labels))
+    shown = (
+        "…" * bool(start) + own[start:][:200] + "…" * (len(own) > start + 200) for own in (first, second)
+    )
+    return "\n".join(
+        [f"{what}:", *(f"  {label:>{width}}: {text}" for label, text in zip(labels, shown, strict=True))]
+    )

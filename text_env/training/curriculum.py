@@ -1,0 +1,96 @@
+"""Which training problems come next: phases of levels, each passed by merit."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from ..episode import Episode, Problem
+from ..errors import TextEnvError, unknown
+from ..seeds import keyed_seed, keyed_uniform
+from ..settings import Settings
+from ..tasks.task import Task
+
+
+@dataclass(frozen=True)
+class Phase:
+    levels: list[str]
+    threshold: float | None
+    """The mean score that ends it. The last phase has none."""
+
+
+@dataclass
+class Progress:
+    """All of a curriculum's state. It follows from the scores alone, and holds plain data."""
+
+    phase: int = 0
+    episodes: int = 0
+    """Scored in this phase, at its own levels."""
+    recent: list[float] = field(default_factory=list)
+    drawn: int = 0
+
+
+class Curriculum:
+    """With no phases it gives the task's training problems as they come."""
+
+    def __init__(self, task: Task, settings: Settings) -> None:
+        self.phases = read_phases(settings.curriculum or (), task.levels)
+        self.progress = Progress()
+        self._settings = settings
+        levels: list[str | None] = [level for phase in self.phases for level in phase.levels] or [None]
+        self._streams: dict[str | None, Iterator[Problem]] = {}
+        for level in levels:
+            next(task.problems("train", settings.seed, level))  # raises now where a level has no problems
+            self._streams[level] = task.problems("train", settings.seed, level)
+
+    def draw(self) -> Problem:
+        if not self.phases:
+            return next(self._streams[None])
+        progress, settings = self.progress, self._settings
+        progress.drawn += 1
+        levels = self.phases[progress.phase].levels
+        earlier = [
+            own for phase in self.phases[: progress.phase] for own in phase.levels if own not in levels
+        ]
+        if earlier and keyed_uniform(settings.seed, "review", progress.drawn) < settings.curriculum_review:
+            levels = earlier
+        return next(self._streams[levels[keyed_seed(settings.seed, "level", progress.drawn) % len(levels)]])
+
+    def record(self, episodes: Sequence[Episode]) -> dict[str, float | None]:
+        """Count a step's episodes, and move on if they have earned it. Returns the step's metrics."""
+        if not self.phases:
+            return {}
+        progress, settings = self.progress, self._settings
+        phase = self.phases[progress.phase]
+        # Earlier levels are easier, and would carry the mean over the threshold.
+        own = [
+            e.score for e in episodes if e.score is not None and e.problem and e.problem.level in phase.levels
+        ]
+        progress.episodes += len(own)
+        progress.recent = (progress.recent + own)[-settings.curriculum_window :]
+        mean = fmean(progress.recent) if progress.recent else None
+        enough = progress.episodes >= max(settings.curriculum_min_episodes, settings.curriculum_window)
+        if enough and mean is not None and phase.threshold is not None and mean >= phase.threshold:
+            self.progress = Progress(progress.phase + 1, drawn=progress.drawn)
+        return {"curriculum/phase": progress.phase + 1, "curriculum/mean": mean}
+
+
+def read_phases(texts: Sequence[str], levels: Sequence[str]) -> list[Phase]:
+    """Each is `level,level:threshold`, and the last has no threshold."""
+    if texts and not levels:
+        raise TextEnvError("A curriculum needs a task with levels, as in Task(levels=['easy', 'hard']).")
+    phases = []
+    for number, text in enumerate(texts, 1):
+        names, colon, threshold = text.partition(":")
+        try:
+            if bool(colon) == (number == len(texts)):
+                raise ValueError
+            phases.append(Phase([n.strip() for n in names.split(",")], float(threshold) if colon else None))
+        except ValueError:
+            raise TextEnvError(
+                f"The curriculum's phase '{text}' is wrong. Each but the last ends in the mean score that "
+                "passes it, as in: --curriculum easy:0.6 easy,medium:0.8 hard"
+            ) from None
+        for name in phases[-1].levels:
+            if name not in levels:
+                raise unknown("level", name, levels)
+    return phases

@@ -1,0 +1,1 @@
+"""Other libraries' environments and tools, as tasks and tools."""

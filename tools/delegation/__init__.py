@@ -1,0 +1,1 @@
+"""The `delegation` task: an orchestrator hands out work to simulated specialists."""

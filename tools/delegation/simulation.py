@@ -1,0 +1,79 @@
+"""The orchestrator's tools. They check what they are given, act on the team, and say what happened."""
+
+from text_env import BadArguments, Episode, Outcome, Simulation, Turn, tool
+
+from . import scoring
+from .jobs import draw_job, text_of
+from .sector import Sector, Specialist
+from .team import Team
+
+INSTRUCTIONS = """\
+You lead a team of specialists. Get every need of the job met, each by the one specialist whose field it \
+is. A need marked (after N) can start only once need N is done. Retry work that fails, mediate results \
+that conflict, and then finish the job. Asking the wrong specialist costs, and so does time; calls in one \
+turn overlap."""
+
+
+class Delegation(Simulation):
+    def __init__(self, sector: Sector) -> None:
+        self.sector = sector
+
+    def start(self, seed: int, level: str = "atomic", text: str | None = None) -> str:
+        self.team = Team(draw_job(self.sector, seed, level), seed)
+        return text or text_of(self.sector, self.team.job)
+
+    @tool
+    def list_specialists(self) -> str:
+        """Each specialist's id, role and field."""
+        specialists = self.sector.specialists.values()
+        return "\n".join(f"{own.id} ({own.role}): {' '.join(own.description.split())}" for own in specialists)
+
+    @tool
+    def delegate(self, need: int, specialist: str) -> str:
+        """Give a need, by its number, to a specialist, by id."""
+        if specialist not in self.sector.specialists:
+            raise BadArguments(f"there is no specialist '{specialist}'; list_specialists gives the ids")
+        return self._work(self.sector.specialists[specialist], self._checked(need), retry=False)
+
+    @tool
+    def retry(self, need: int) -> str:
+        """Have the same specialist try a need again, in half the time."""
+        if self._checked(need) not in self.team.last_given_to:
+            raise BadArguments(f"need {need} has not been delegated")
+        return self._work(self.team.last_given_to[need], need, retry=True)
+
+    @tool
+    def mediate(self, need: int, other: int) -> str:
+        """Settle a conflict between the results of two needs."""
+        settled = self.team.mediate(self._checked(need), self._checked(other))
+        return "Settled." if settled else "They have no open conflict from an earlier turn."
+
+    @tool
+    def finish_job(self) -> Outcome:
+        """Hand in the work."""
+        return Outcome("Handed in.", done=True)
+
+    def after_turn(self, turn: Turn) -> None:
+        self.team.end_turn()
+
+    def finish(self, episode: Episode) -> dict[str, float]:
+        self.team.end_turn()
+        return scoring.score(self.team)
+
+    def _checked(self, need: int) -> int:
+        if need not in self.team.job.needs:
+            raise BadArguments(f"the needs are numbered from 1 to {len(self.team.job.needs)}")
+        return need
+
+    def _work(self, specialist: Specialist, need: int, retry: bool) -> str:
+        if need in self.team.met:
+            return "That need is met already."
+        result = self.team.work(specialist, need, retry)
+        others = [sum(pair) - need for pair in self.team.open_conflicts if need in pair]
+        return {
+            "done": "Done." + "".join(f" It conflicts with need {other}." for other in others),
+            "failed": "Failed.",
+            "timed_out": "Timed out.",
+            "unfit": "That is not their field.",
+            "blocked": f"They need the result of need {self.team.job.needs[need].after} first.",
+        }[result]
