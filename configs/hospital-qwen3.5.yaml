@@ -6,7 +6,7 @@ model_name_or_path: Qwen/Qwen3.5-4B
 dialect: chat
 chat_template_kwargs: {enable_thinking: true}
 thinking_token_budget: 384
-max_new_tokens: 1536
+max_new_tokens: 2560
 max_length: 16384
 task_args: {turns_per_round: 12}
 

@@ -1,9 +1,11 @@
 import json
 import re
+import runpy
 from pathlib import Path
 
 import pytest
 
+from text_env import Run, check
 from text_env.cli.main import main
 
 EXAMPLES = re.findall(
@@ -23,3 +25,44 @@ def test_the_manuals_policy_fills_the_tank_where_its_turns_allow(target, mean, i
     Path("tank.py").write_text(EXAMPLES[1])
     assert main(f"eval --task tank.py --policy careful --task_args target={target} --json".split()) == 0
     assert json.loads(capsys.readouterr().out)["mean"] == mean
+
+
+def test_the_tutorial_runs_from_its_first_file_to_its_last(in_tmp, capsys, monkeypatch):
+    text = (Path(__file__).parents[1] / "docs/your-own-task.md").read_text("utf-8")
+    files = re.findall(
+        r"`([\w.]+\.(?:py|csv|yaml))`(?:(?!```).)*?```(?:python|csv|yaml)\n(.*?)```", text, re.S
+    )
+    assert [name for name, _ in files] == ["questions.csv", "tanks.py", "clinic.py", "clinic.yaml", "use.py"]
+    for name, content in files:
+        Path(name).write_text(content)
+    less = {
+        "train": "--max_steps 2 --batch_size 16 --warm_start_episodes 400 --eval_episodes 8",
+        "check": "--strict",
+    }
+    for line in re.findall(r"^text-env (?!check --config)(.*)", text, re.M):
+        words = line.split()
+        assert main([*words, *less.get(words[0], "").split()]) == 0, capsys.readouterr()
+
+    assert (
+        main(
+            [
+                "eval",
+                "--run",
+                "runs/clinic",
+                "--temperature",
+                "0",
+                "--episodes",
+                "1",
+                "--output_dir",
+                "greedy",
+            ]
+        )
+        == 0
+    )
+    monkeypatch.syspath_prepend(in_tmp)
+    used, stored = runpy.run_path("use.py")["episode"], next(Run.open("greedy").episodes("eval"))
+    assert used.calls
+    assert (used.histories[0].token_ids, used.score) == (stored.histories[0].token_ids, stored.score)
+
+    Path("clinic.py").write_text(dict(files)["clinic.py"].replace("def finish", "def unused"))
+    assert "end at once" in check("clinic.py")[0].text

@@ -57,7 +57,7 @@ def first_difference(task: Task, settings: PlaySettings, stored: Episode) -> str
     assert stored.problem is not None
     recording = _Recording(stored)
     environment = _Replay(
-        max_turns=settings.max_turns,
+        max_turns=len(stored.turns) + 1,
         max_tool_response=settings.max_tool_response,
         sampler=recording,
         dialect=Line(),

@@ -104,9 +104,35 @@ def test_the_small_recipe_goes_from_no_model_to_a_run(capsys):
     assert episode.histories[0].segments[0].text.startswith("You coordinate supplies")
     assert len(episode.histories[0].segments[0].token_ids) < 40
     assert main(["scratch", *recipe]) == 2
-    assert "overwrites nothing" in capsys.readouterr().err
+    assert "nothing is overwritten" in capsys.readouterr().err
 
 
 def test_a_scratch_model_never_takes_a_hub_models_name(in_tmp):
     assert main(["scratch", "--config", str(QWEN), "--dialect", "line"]) == 2
     assert not list(in_tmp.iterdir())
+
+
+def test_the_one_gpu_recipe_trains_an_adapter_on_a_users_task(tmp_path):
+    model = tiny.save(tmp_path / "qwen3", "qwen3", chat.tokenizer("qwen3"), max_position_embeddings=4096)
+    less = {
+        "max_steps": 1,
+        "batch_size": 8,
+        "max_new_tokens": 4,
+        "eval_episodes": 0,
+        "validation_episodes": 2,
+    }
+    tank = Path(__file__).parents[1] / "cli/tank.py"
+    run = train(tank, config=CONFIGS / "lora-one-gpu.yaml", model_name_or_path=model, **less)
+    assert '"name": "pour"' in next(run.episodes("step-000001")).histories[0].text
+    assert (run.final / "adapter_model.safetensors").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("delegation-small", []), ("forecast-sars", ["source=synthetic", "cases=20"])]
+)
+def test_the_other_small_recipes_run(name, options):
+    recipe = ["--config", str(CONFIGS / f"{name}.yaml"), *["--task_args"] * bool(options), *options]
+    assert main(["scratch", *recipe, "--width", "32", "--layers", "1"]) == 0
+    less = "--warm_start_episodes 8 --max_steps 1 --batch_size 8 --eval_episodes 0 --output_dir run"
+    assert main(["train", *recipe, *less.split()]) == 0
+    assert Run.open("run").summary["warm_start"]["episodes"] == 8

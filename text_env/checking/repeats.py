@@ -19,6 +19,7 @@ from .trial import Result, Trial, probe
 Trace = list[list[Any]]
 """What an episode's simulation did: each thing's name and its value."""
 _PROBLEMS = 4
+_POLICY = "the policy's turn"
 _CAUSES = "Look for a global random generator, the clock, hash() or the order of a set"
 
 
@@ -58,7 +59,7 @@ def traces(trial: Trial, together: bool) -> list[Trace]:
 def trace(episode: Episode) -> Trace:
     events: Trace = [["the opening text", episode.histories[0].segments[0].text]]
     for turn in episode.turns:
-        events.append(["the policy's own turn", turn.text])
+        events.append([_POLICY, turn.text])
         events += [
             [f"the result of {call.name}({call.arguments!r:.100})", call.result] for call in turn.calls
         ]
@@ -70,6 +71,8 @@ def trace(episode: Episode) -> Trace:
 def _difference(first: list[Trace], second: list[Trace], labels: tuple[str, str]) -> str | None:
     for one, other in zip(first, second, strict=False):
         for event, twin in zip_longest(one, other, fillvalue=["the length", None]):
+            if event != twin and event[0] == twin[0] == _POLICY:
+                break  # a policy may be random, and what follows then says nothing of the simulation
             if event != twin:
                 return contrast(str(event[0]), event[1], twin[1], labels=labels)
     return None

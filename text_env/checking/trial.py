@@ -1,6 +1,7 @@
 """What the checks share: a task under its settings, ways to play it, and the form of a result."""
 
 from collections.abc import Callable, Sequence
+from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import islice
@@ -10,7 +11,7 @@ from ..actor import Actor
 from ..dialects import arguments
 from ..episode import Episode, Problem, Split
 from ..judging.judge import Judge
-from ..sampling.scripted import SILENCE, Script, ScriptedSampler
+from ..sampling.scripted import Script, ScriptedSampler
 from ..settings import PlaySettings
 from ..tasks.play import Play
 from ..tasks.task import Task
@@ -65,10 +66,8 @@ class Trial:
     @cached_property
     def tools(self) -> dict[str, Tool]:
         seen: dict[str, Tool] = {}
-
-        def look(play: Play) -> Script:
-            seen.update(play.tools)
-            yield SILENCE
-
-        self.play(look, self.problems())
+        for problem in self.problems():
+            with closing(Play(Episode([]), timeout=self.settings.tool_timeout)) as play:
+                play.start(self.task, problem)
+                seen.update(play.tools)
         return seen

@@ -46,7 +46,7 @@ def named(tool: Tool, written: str | Mapping[str, Any]) -> dict[str, Any]:
         return {names[0]: written}
     value = _loaded(written)
     if isinstance(value, dict) and (len(names) > 1 or list(value) == names):
-        return value
+        return named(tool, value)
     if len(tool.required) > 1:
         raise BadArguments(f"write a JSON object with the keys {', '.join(names)}")
     name = (tool.required or names)[0]

@@ -1,5 +1,6 @@
 """The episodes that a warm start imitates, played through the real loop in the run's own dialect."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from heapq import nlargest
@@ -40,6 +41,7 @@ class Demonstrations:
         self._source = source = str(settings.warm_start)
         self._least = settings.warm_start_min_score
         self._stored: list[Episode] = []
+        self._faults = Counter[str]()
         if source in task.policies:
             return
         if not Path(source).exists():
@@ -73,11 +75,9 @@ class Demonstrations:
                     f"A turn to imitate has {longest} tokens, which the model could not write within a "
                     f"max_new_tokens of {self._settings.max_new_tokens}."
                 )
-            good = self._is_good(episode)
-            if self._stored:  # a replay that scores less has met another problem than it was written for
-                good = episode.score is not None and episode.score >= _own_score(self._stored[index]) - 1e-9
-            fits = not any(history.truncated for history in episode.histories) or episode.end == "max_turns"
-            yield episode if good and fits and episode.model_segments else None
+            why = self._fault(episode, self._stored[index] if self._stored else None)
+            self._faults.update([why] if why else [])
+            yield None if why else episode
 
     def lesson(self, played: Iterable[Episode | None]) -> Lesson:
         """Keep of each episode only what training needs."""
@@ -86,12 +86,22 @@ class Demonstrations:
             contexts.append(contexts_of(example))
             tally.add(example)
         if not contexts:
-            replay = " score as they did when stored (is this their task, with their options?) and"
             raise TextEnvError(
-                f"None of the {len(self)} episodes of --warm_start {self._source} can be imitated. "
-                f"They must{replay if self._stored else ''} be scored{self._bar}, and fit the context."
+                f"None of the {len(self)} episodes of --warm_start {self._source} can be imitated: "
+                f"{'; '.join(f'{count} {why}' for why, count in self._faults.most_common())}."
             )
         return Lesson(contexts, tally, example, len(self) - len(contexts))
+
+    def _fault(self, episode: Episode, stored: Episode | None) -> str | None:
+        if any(history.truncated for history in episode.histories) and episode.end != "max_turns":
+            return "do not fit the context (see --max_length)"
+        if not episode.model_segments:
+            return "have no turn"
+        if episode.score is None or (stored is None and not self._is_good(episode)):
+            return f"are not scored{self._bar}"
+        if stored is not None and episode.score < _own_score(stored) - 1e-9:
+            return "do not score as they did when stored (is this their task, with their options?)"
+        return None
 
     @property
     def _bar(self) -> str:

@@ -1,0 +1,24 @@
+# A model from scratch learns the routine from `novice`, and by RL whom to ask, on a CPU:
+#   text-env scratch --config configs/delegation-small.yaml --vocabulary 2048
+#   text-env train --config configs/delegation-small.yaml
+task: delegation
+dialect: request_call
+model_name_or_path: ./models/delegation
+use_peft: false
+max_new_tokens: 16
+max_length: 256
+tool_timeout: null
+
+warm_start: novice
+warm_start_episodes: 8000
+warm_start_learning_rate: 2.0e-3
+
+algorithm: grpo
+num_generations: 8
+max_steps: 200
+batch_size: 128
+mini_batch_size: 64
+learning_rate: 2.0e-4
+lr_scheduler_type: linear
+rollout_batch_size: 64
+pack_tokens: 512

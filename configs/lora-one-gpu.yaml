@@ -1,0 +1,26 @@
+# A chat model with LoRA and GRPO on a task of your own, for one GPU:
+#   accelerate launch ppo_train.py --config configs/lora-one-gpu.yaml --task my_task.py
+# These are starting values. They have been run only on a tiny random model of this architecture, on a CPU.
+# Short of memory, add --load_in_4bit, or lower --pack_tokens and --cache_tokens.
+model_name_or_path: Qwen/Qwen3-1.7B
+dialect: chat
+chat_template_kwargs: {enable_thinking: false}
+max_new_tokens: 256
+max_length: 4096
+
+dtype: auto
+gradient_checkpointing: true
+lora_r: 16
+lora_alpha: 32
+
+algorithm: grpo
+batch_size: 64  # 8 problems
+num_generations: 8
+mini_batch_size: 32
+learning_rate: 2.0e-5
+max_steps: 200
+rollout_batch_size: 64
+pack_tokens: 4096
+
+eval_steps: 20
+save_steps: 20

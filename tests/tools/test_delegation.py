@@ -1,0 +1,181 @@
+import json
+import re
+from itertools import islice
+from statistics import fmean
+
+import pytest
+import yaml
+
+from text_env import Call, Problem, TextEnvError
+from text_env.actor import Actor
+from text_env.sampling.scripted import ScriptedSampler
+from text_env.settings import PlaySettings, resolve
+from text_env_tools.delegation.jobs import draw_job, text_of
+from text_env_tools.delegation.scoring import score
+from text_env_tools.delegation.sector import LEVELS, SHIPPED, load_sector
+from text_env_tools.delegation.team import Team
+
+SECTORS = {
+    name: load_sector(SHIPPED / name / "catalog.yaml", SHIPPED / name / "config.yaml")
+    for name in ("software", "events")
+}
+CATALOG = {
+    "metadata": {"sector_name": "Farm", "contradiction_pairs": [["vet", 7]], "version": 3},
+    "specialists": [
+        {"id": "vet", "role": "Animal doctor", "description": "The vet treats sick animals.", "cost": 2},
+        {
+            "id": 7,
+            "role": "Driver",
+            "description": "Ploughs the fields",
+            "complexity_affinity": "Simple, moderate",
+        },
+    ],
+}
+CONFIG = {"sector": {"name": "Farming", "llm_task_model": "big", "task_cache_size": 9}, "training": {"lr": 1}}
+
+
+def loaded(**options):
+    return resolve(PlaySettings, {"task": "delegation", "task_args": options, "tool_timeout": None})
+
+
+def own_sector(folder, catalog=CATALOG, config=CONFIG):
+    (folder / "catalog.yaml").write_text(yaml.safe_dump(catalog), encoding="utf-8-sig", newline="\r\n")
+    (folder / "config.yaml").write_text(yaml.safe_dump(config))
+    return str(folder)
+
+
+@pytest.mark.parametrize("sector", SECTORS)
+@pytest.mark.parametrize("dialect", ["chat", "request_call"])
+def test_the_ladder_holds(sector, dialect):
+    task, settings = loaded(sector=sector)
+    settings = settings.model_copy(update={"dialect": dialect, "eval_episodes": 100})
+    idle, everyone, expert = (
+        fmean(episode.score for episode in Actor.of_script(task, settings, name).evaluate())
+        for name in ("idle", "everyone", "expert")
+    )
+    assert idle <= 0.1
+    assert everyone <= expert - 0.3
+    assert expert >= 0.85
+
+
+@pytest.mark.parametrize("sector", SECTORS.values(), ids=SECTORS)
+def test_a_text_states_its_jobs_needs_and_order_and_names_no_specialist(sector):
+    for seed in range(200):
+        job = draw_job(sector, seed, LEVELS[seed % 5])
+        text = text_of(sector, job)
+        assert len({need.specialist.id for need in job.needs.values()}) == seed % 5 + 1
+        stated = re.findall(r"^(\d)\. (.*?)(?: \(after (\d)\))?$", text, re.MULTILINE)
+        for (_, wording, after), need in zip(stated, job.needs.values(), strict=True):
+            assert wording.lower() in need.specialist.description.lower()
+            assert after == str(need.after or "")
+        assert not any(
+            name.lower() in text.lower() for s in sector.specialists.values() for name in (s.id, s.role)
+        )
+
+
+def until_done(team, number):
+    while team.work(team.job.needs[number].specialist, number) != "done":
+        team.end_turn()
+
+
+def job_where(condition, level):
+    return next(job for seed in range(999) if condition(job := draw_job(SECTORS["software"], seed, level)))
+
+
+def test_a_result_is_there_for_others_only_in_the_next_turn_and_a_turns_calls_overlap():
+    team = Team(job_where(lambda job: job.needs[2].after == 1, "simple"), 0)
+    second = team.job.needs[2].specialist
+    assert team.work(second, 2) == "blocked"
+    until_done(team, 1)
+    assert team.work(second, 2) == "blocked"
+    team.end_turn()
+    assert team.work(second, 2) != "blocked"
+
+    clocks = []
+    for numbers in [1], [2], [1, 2]:
+        team = Team(team.job, 0)
+        for number in numbers:
+            team.work(team.job.needs[number].specialist, number)
+        team.end_turn()
+        clocks.append(team.clock)
+    assert clocks[2] == max(clocks[:2])
+
+
+def test_needs_in_an_open_conflict_earn_nothing_until_they_are_mediated():
+    job = job_where(
+        lambda job: len(job.conflicts) == 1 and not any(n.after for n in job.needs.values()), "moderate"
+    )
+    team = Team(job, 0)
+    for number in job.needs:
+        until_done(team, number)
+    team.end_turn()
+    assert (score(team)["needs"], score(team)["conflicts"]) == (1 / 3, -0.1)
+    assert team.mediate(*job.conflicts[0][::-1])
+    assert (score(team)["needs"], score(team)["conflicts"]) == (1, 0)
+
+
+def test_wrong_calls_are_the_models_mistakes():
+    def policy(job):
+        yield [Call("retry", {"need": 1}), Call("mediate", {"need": 1, "other": 9})]
+        yield Call("delegate", {"need": 1, "specialist": "nobody"})
+
+    task, settings = loaded()
+    (episode,) = Actor.of_sampler(task, settings, ScriptedSampler(policy)).play(
+        [Problem("test", 0, "atomic")], 0
+    )
+    assert ([call.error for call in episode.calls], episode.score) == (["bad_arguments"] * 3, 0)
+
+
+def test_a_sector_of_ones_own_loads_with_its_other_keys_ignored(tmp_path):
+    (tmp_path / "complexity_descriptions.yaml").write_text("atomic: A chore.")
+    plan = {"phase1_task_types": ["atomic"], "phase1_advance_threshold": 0.5, "phase_min_episodes": 9}
+    task, settings = loaded(sector=own_sector(tmp_path, config=CONFIG | {"curriculum": plan}))
+    assert task.defaults["curriculum"] == ["atomic:0.5", "moderate:0.8", "complex,enterprise"]
+    assert (task.defaults["curriculum_min_episodes"], task.bank_size, task.writer) == (9, 9, None)
+    episodes = list(Actor.of_script(task, settings, "expert").evaluate(episodes=20))
+    assert "Farming. A chore." in episodes[0].histories[0].text
+    assert "The … treats sick animals" in episodes[1].histories[0].text
+    assert fmean(episode.score for episode in episodes) > 0.85
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"specialists": CATALOG["specialists"] * 2}, "two specialists with the id 'vet'"),
+        (
+            {"specialists": [*CATALOG["specialists"], {"id": "x"}]},
+            "specialists number 3, role: Field required",
+        ),
+        ({"metadata": {"contradiction_pairs": [["vet", "cook"]]}}, "must name two specialists' ids"),
+    ],
+)
+def test_a_wrong_catalog_is_named(tmp_path, change, cause):
+    with pytest.raises(TextEnvError, match=f"catalog.yaml.*{cause}"):
+        loaded(sector=own_sector(tmp_path, CATALOG | change))
+
+
+def test_a_models_wording_is_used_only_where_it_fits_the_job_and_names_no_one(server):
+    def answer(body):
+        jobs = json.loads(body["messages"][1]["content"])["jobs"]
+        written = [
+            {"brief": "A shop\nopens.", "needs": [f"Please: {need}" for need in job["needs"]]} for job in jobs
+        ]
+        written[1]["needs"].pop()
+        written[2]["brief"] = "Ask the Test Engineer."
+        return f"```json\n{json.dumps({'jobs': written})}\n```"
+
+    server.answer = answer
+    task, settings = loaded(endpoint=server.url, endpoint_model="big")
+    problems = list(islice(task.problems("train"), 5))
+    assert server.requests == []
+    texts = task.writer(problems)
+    assert [text is None for text in texts] == [False, True, True, False, False]
+    assert texts[4].startswith("Software delivery. A shop opens.\nNeeds:\n1. Please: ")
+    written = Problem("train", problems[4].seed, "enterprise", texts[4])
+    (episode,) = Actor.of_script(task, settings, "expert").play([written], 0)
+    assert texts[4] in episode.histories[0].text
+    assert episode.score > 0.85
+
+    server.answers("Sorry.")
+    with pytest.raises(TextEnvError, match="does not list 5 jobs"):
+        task.writer(problems)
