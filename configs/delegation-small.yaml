@@ -6,7 +6,6 @@ dialect: request_call
 model_name_or_path: ./models/delegation
 use_peft: false
 max_new_tokens: 16
-max_length: 256
 tool_timeout: null
 
 warm_start: novice
