@@ -9,8 +9,10 @@ max_new_tokens: 16
 tool_timeout: null
 
 warm_start: novice
-warm_start_episodes: 8000
-warm_start_learning_rate: 2.0e-3
+warm_start_episodes: 16000
+warm_start_epochs: 3
+warm_start_batch_size: 32
+warm_start_learning_rate: 1.5e-3
 
 algorithm: grpo
 num_generations: 8

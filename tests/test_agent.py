@@ -69,6 +69,7 @@ def test_an_agent_and_its_export_play_evals_greedy_episode_without_the_task_file
     card = Path("models/mine/README.md").read_text()
     assert yaml.safe_load(card.split("---")[1])["tags"] == ["text-env", "tool-use", "ppo"]
     assert f"This model: {run.summary['after']['mean']:.3f}" in card
+    card += Path("models/mine/text_env.yaml").read_text()
     assert str(Path.cwd()) not in card
     assert toy_model not in card
     assert main(["export", "run", "models/mine"]) == 2

@@ -90,6 +90,14 @@ FAULTS = {
         "lazy",
         "say nothing",
     ),
+    "a reward to collect again": (
+        'return f"{self.code} after {len(self.notes)}"',
+        'return Outcome(f"{self.code} after", reward=0.5)',
+        "lazy",
+        "repeat a call that paid",
+    ),
+    "a policy's typo": ('Call("look",', 'Call("lok",', "rewards", "called lok"),
+    "an exit": (SCORE, "__import__('sys').exit(0)", "repeats", "raised SystemExit"),
     "no policy": ('{"expert": expert}', "{}", "lazy", "no policy to compare with"),
 }
 
@@ -123,6 +131,20 @@ def test_questions_that_differ_in_form_alone_and_a_reward_for_any_mention_are_fo
     splits, lazy = check(task, episodes=4)
     assert "only in case, spacing" in splits.text
     assert "to echo the prompt, 1" in lazy.text
+
+
+def test_a_broken_tool_a_nearly_constant_answer_and_a_reward_that_never_pays_are_found():
+    def look(word: str):
+        """Look it up."""
+        return dictionary[word]  # noqa: F821
+
+    rows = [{"question": f"Is {n} small?", "answer": "yes" if n else "no"} for n in range(40)]
+    broken, constant = check(Task(tools=[look], data=rows))
+    assert "look seems to have a bug" in broken.text
+    assert "always give one answer" in constant.text
+    assert (
+        "cannot be told from doing nothing" in check(Task(data=rows, reward=lambda episode, row: 0))[0].text
+    )
 
 
 @pytest.mark.parametrize(("prize", "status"), [(1, "ok"), (0, "warning")])

@@ -55,6 +55,7 @@ task = Task(simulation=Days, policies={"it": policy}, defaults={"dialect": "chat
             "the closing reward: stored: {'closing': 5.0} now: {'closing': 3.0}",
         ),
         ("Day {seed}", "Day {seed + 1}", "the text that opens context 1"),
+        ("Day {seed}.", "Day {seed}", "the text that opens context 1"),
         ("Morning.", "Noon.", "the text that opens context 2"),
         ("Go on.", "Go!", "turn 3, what the simulation added"),
         (

@@ -78,18 +78,21 @@ def load_agent(
     Args:
         run: A `Run`, or the folder of a run, a checkpoint or an exported model.
         tools: For a task with shared tools. Without them, the run's task file is imported for its own.
-        **settings: Those of `text-env eval`, such as `temperature`, `max_turns` or `device`.
+        **settings: Those of `text-env eval`, such as `temperature`, `max_turns` or `device`. Tools run on
+            the caller's thread, unless a `tool_timeout` is given.
 
     Raises:
         TextEnvError: There is no such model, or a setting or a tool is at fault.
     """
     folder, config = saved_model(Path(getattr(run, "path", run)))
     wording = config["wording"]
+    if "model_name_or_path" in settings:
+        raise TextEnvError("The model is the run's own, so load_agent takes no model_name_or_path.")
     if tools is None and wording["shared_tools"]:
         names = ", ".join(wording["shared_tools"])
         try:
             if config["task"] is None:
-                raise TextEnvError("It was trained on a Task object.")
+                raise TextEnvError("Its settings name no task file.")
             shared = load_task(config["task"], config["task_args"]).shared_tools
         except TextEnvError as error:
             raise TextEnvError(f"Pass the model's tools ({names}) as tools=. {error}") from None
@@ -97,6 +100,6 @@ def load_agent(
     task = _Lent(wording, tools or ())
     if missing := [name for name in wording["shared_tools"] if name not in task.shared_tools]:
         raise TextEnvError(f"The model was trained with a tool named '{missing[0]}', which `tools` lacks.")
-    own = {"task": task, "task_args": {}, "temperature": 0, "judge_model": None}
+    own = {"task": task, "task_args": {}, "temperature": 0, "judge_model": None, "tool_timeout": None}
     _, resolved = resolve(PlaySettings, portable(config), own, settings)
     return Agent(load_actor(str(folder), task, resolved)[0], task)

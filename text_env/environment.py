@@ -43,7 +43,7 @@ class TextEnvironment:
         max_tool_reponse: The spelling of `max_tool_response` in trl 0.11.4.
         sampler: Writes the turns, in place of `model`.
         dialect: For `play`: how calls are written, in place of the four markers.
-        concurrency: How many episodes' `step` may run at once, each on a thread. For slow tools.
+        concurrency: How many episodes may call tools or be scored at once, each on a thread.
         max_timeouts: For `play`: so many calls that time out in a row, or still run, are an error.
     """
 
@@ -115,8 +115,7 @@ class TextEnvironment:
             pairs = zip(problems, seeds, strict=True)
             plays = [self._open(stack, task, problem, seed, tool_timeout) for problem, seed in pairs]
             self._loop(plays)
-            for play in plays:
-                play.finish()
+            concurrently(Play.finish, plays, self.concurrency)
             if judge is not None:
                 judge(plays)
         for play in plays:
@@ -221,7 +220,7 @@ class TextEnvironment:
         history.add(self._dialect.reply(self._codec, turn.text, turn.calls, turn.note))
         if outcome.new_context is not None and not history.completed:
             history.complete()
-            play.openings.append(outcome.new_context)
+            play.episode.openings.append(outcome.new_context)
             self._open_context(play)
         return play.history
 

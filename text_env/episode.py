@@ -88,6 +88,8 @@ class Episode:
     """Why there is no score. Such an episode is counted, and left out of means and updates."""
     notes: dict[str, str] = field(default_factory=dict)
     """Texts for the reader, such as a judge's justification. A simulation may add them in `finish`."""
+    openings: list[str] = field(default_factory=list)
+    """The simulation's own text at the start of each context, without the task's prompt."""
 
     @property
     def score(self) -> float | None:

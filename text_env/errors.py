@@ -31,7 +31,7 @@ def users_code(what: str) -> Iterator[None]:
         yield
     except TextEnvError:
         raise
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         libraries = [str(Path(__file__).parent), *map(sysconfig.get_path, ("stdlib", "purelib"))]
         frames = [
             frame

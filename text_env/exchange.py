@@ -1,8 +1,10 @@
 """The simulation's side of a turn: its calls in order, and then what the simulation adds."""
 
 from collections.abc import Callable, Sequence
+from copy import deepcopy
 from dataclasses import replace
 from threading import Thread
+from typing import Any
 
 from .dialects.arguments import named
 from .episode import Call, CallError
@@ -10,6 +12,8 @@ from .errors import TextEnvError
 from .tasks.play import Play
 from .tasks.simulation import Outcome
 from .tasks.tool import BadArguments, Tool
+
+_MOST_CHARACTERS, _MOST_DEPTH = 1_000_000, 32  # of a call's arguments
 
 
 class TimeOuts:
@@ -50,7 +54,7 @@ def answer_turn(
     def closed() -> bool:
         return play.history.completed or (outcome is not None and outcome.new_context is not None)
 
-    for call in calls:
+    for call in map(_storable, calls):
         if closed():
             turn.calls.append(replace(call, result="Not run.", error="not_run"))
             continue
@@ -69,10 +73,36 @@ def _run(play: Play, call: Call, find: Callable[[str], Tool | None]) -> tuple[Ou
     if (tool := find(call.name)) is None:
         return Outcome(f"Unknown tool {call.name}."), "unknown_tool"
     try:
-        function = tool.bind(named(tool, call.arguments))
+        # A copy, or a tool could change the call that is stored.
+        function = tool.bind(deepcopy(_within_limits(named(tool, call.arguments))))
     except BadArguments as error:
         return Outcome(f"Tool error: {error}"), "bad_arguments"
     return play.call(call.name, function)
+
+
+def _storable(call: Call) -> Call:
+    """A call past a limit is answered, and recorded without its arguments, which the turn's text has."""
+    try:
+        _within_limits(call.arguments)
+    except BadArguments as error:
+        return Call(call.name, "", f"Malformed call: {error}.", "malformed")
+    return call
+
+
+def _within_limits(arguments: Any) -> Any:
+    level, size = [arguments], 0
+    for _ in range(_MOST_DEPTH + 1):
+        size += sum(len(own) if isinstance(own, str) else 1 for own in level)
+        if size > _MOST_CHARACTERS:
+            raise BadArguments(f"the arguments are longer than {_MOST_CHARACTERS} characters")
+        parts = (
+            [*own, *own.values()] if isinstance(own, dict) else own
+            for own in level
+            if isinstance(own, dict | list)
+        )
+        if not (level := [item for part in parts for item in part]):
+            return arguments
+    raise BadArguments(f"the arguments are nested more than {_MOST_DEPTH} deep")
 
 
 def _shorten(text: str, limit: int) -> str:

@@ -1,7 +1,6 @@
 """A run's model as one standalone folder, with a model card."""
 
 import json
-import shutil
 import tempfile
 from collections.abc import Mapping
 from pathlib import Path
@@ -14,6 +13,8 @@ from .display import estimate
 from .errors import TextEnvError
 from .models.loading import ModelSource
 from .runs.folder import SETTINGS_FILE, Run, check_free, saved_model
+from .settings import portable
+from .tasks.loading import is_file
 
 _MOMENTS = {"before": "Before training", "warm": "After the warm start", "after": "This model"}
 
@@ -32,7 +33,7 @@ def export(path: Path, out: Path, dtype: str) -> None:
             partial = Path(scratch, "model")
             model.save_pretrained(partial)
             source.tokenizer.save_pretrained(partial)
-            shutil.copyfile(folder / SETTINGS_FILE, partial / SETTINGS_FILE)
+            (partial / SETTINGS_FILE).write_text(yaml.safe_dump(_public(config), sort_keys=False), "utf-8")
             (partial / "README.md").write_text(model_card(out.name, config, summary), encoding="utf-8")
             if out.exists():
                 out.rmdir()  # it is empty; Windows would not rename onto it
@@ -81,6 +82,15 @@ def model_card(name: str, config: Mapping[str, Any], summary: Mapping[str, Any])
     lines += [f"agent = text_env.load_agent({json.dumps(name)}{tools})", f"agent.{use}.show()", "```", ""]
     lines += [f"Plain transformers loads it too. `{SETTINGS_FILE}` holds its prompt and settings.", ""]
     return "\n".join(lines)
+
+
+def _public(config: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings without the trainer's paths and addresses."""
+    own: dict[str, Any] = portable(config) | {"warm_start": None, "judge_model": None, "load_in_4bit": False}
+    own["model_name_or_path"] = Path(own["model_name_or_path"]).name
+    if own["task"] is None or is_file(own["task"]) or not own["wording"]["shared_tools"]:
+        own |= {"task": None, "task_args": {}}
+    return own
 
 
 def _code(text: str) -> str:

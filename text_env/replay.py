@@ -23,13 +23,11 @@ class _Recording(Sampler):
 
     def __init__(self, stored: Episode) -> None:
         self._stored = stored
-        self.openings: list[str] = []
 
     def sample(
         self, plays: Sequence[Play], dialect: Dialect, codec: Codec, max_length: int | None
     ) -> list[list[Segment]]:
         (play,), stored = plays, self._stored
-        self.openings = play.openings
         if (number := len(play.episode.turns)) == len(stored.turns):
             play.end(stored.end or "stopped")
             return [[]]
@@ -64,23 +62,13 @@ def first_difference(task: Task, settings: PlaySettings, stored: Episode) -> str
     )
     environment.stored_end = stored.end
     (fresh,) = environment.play(task, [stored.problem], [0], settings.tool_timeout)
-    return next(_differences(stored, fresh, recording.openings), None)
+    return next(_differences(stored, fresh), None)
 
 
-def _differences(stored: Episode, fresh: Episode, openings: Sequence[str]) -> Iterator[str]:
-    context = -1
+def _differences(stored: Episode, fresh: Episode) -> Iterator[str]:
+    if stored.openings[:1] != fresh.openings[:1]:
+        yield contrast("the text that opens context 1", stored.openings[0], fresh.openings[0])
     for number, (then, now) in enumerate(zip(stored.turns, fresh.turns, strict=False)):
-        if then.context != now.context:
-            yield contrast(f"the context of turn {number + 1}", then.context + 1, now.context + 1)
-        if now.context > context:
-            context, prompt = now.context, stored.histories[then.context].segments[0].text
-            messages = getattr(openings[context], "messages", [{"content": openings[context]}])
-            if any(message["content"].strip() not in prompt for message in messages):
-                yield contrast(
-                    f"the text that opens context {context + 1}",
-                    "…" + prompt[-len(openings[context]) - 40 :],
-                    openings[context],
-                )
         for was, call in zip(then.calls, now.calls, strict=False):
             if (was.result, was.error) != (call.result, call.error):
                 yield contrast(
@@ -90,6 +78,10 @@ def _differences(stored: Episode, fresh: Episode, openings: Sequence[str]) -> It
                 )
         if then.note != now.note:
             yield contrast(f"turn {number + 1}, what the simulation added", then.note, now.note)
+        was_next, is_next = (own.openings[then.context + 1 :][:1] for own in (stored, fresh))
+        last = all(own.context != then.context for own in stored.turns[number + 1 :][:1])
+        if last and was_next != is_next:
+            yield contrast(f"the text that opens context {then.context + 2}", was_next, is_next)
         yield from _rewards(f"turn {number + 1}, the reward", stored, fresh, number)
     if (len(stored.turns), stored.end) != (len(fresh.turns), fresh.end):
         yield contrast("the end", *(f"{own.end} after {len(own.turns)} turns" for own in (stored, fresh)))

@@ -120,6 +120,25 @@ def test_a_broken_file_names_the_cause_and_the_row(name, content, cause):
         Task(data=saved(name, content))
 
 
+@pytest.mark.parametrize("first", ['"Hamlet" is by?', '"Hamlet is by?'])
+def test_a_tsv_file_that_quotes_nothing_keeps_its_quotes_and_its_rows(first):
+    content = f'question\tanswer\n{first}\tHim\nTwo?\t2\nQuestion\tAnswer\nA nail of 5"\tLong\n'
+    rows = read_table(saved("a.tsv", content), ["question"])
+    assert [row["question"] for row in rows] == [first, "Two?", 'A nail of 5"']
+
+
+@pytest.mark.parametrize(
+    ("reward", "answers", "cause"),
+    [
+        ("exact", ["1", 1.5], "spelt in several ways"),
+        ("numeric", ["1.234", "2,5"], "1.234 is unclear beside 2,5"),
+    ],
+)
+def test_answers_whose_spelling_is_unclear_are_refused(reward, answers, cause):
+    with pytest.raises(TextEnvError, match=cause):
+        Task(data=[{"question": str(own), "answer": own} for own in answers], reward=reward)
+
+
 def test_a_long_cell_is_read_whole():
     assert (
         len(read_table(saved("a.csv", f"question\n{'x' * 200_000}\n"), ["question"])[0]["question"])
@@ -177,6 +196,7 @@ def test_wrong_messages_are_refused(messages):
         ("numeric", {"answer": 0.1 + 0.2}, [".3"], ["0.31"]),
         ("numeric", {"answer": 10**20}, [str(10**20)], [str(10**20 + 1), "1e999999999"]),
         ("numeric", {"answer": 3.14, "tolerance": "0.01"}, ["3.15"], ["3.151"]),
+        ("numeric", {"answer": 200, "tolerance": "5%"}, ["210"], ["211"]),
         ("aliases", {"answer": "New York|NYC"}, ["new  york.", "NYC"], ["York", "New York|NYC", ""]),
         ("aliases", {"answer": ["A|B", 2]}, ["a|b", "2"], ["A"]),
         ("aliases", {"answer": '["x", 1.50]'}, ["X", "1.50"], ["1.5"]),

@@ -1,4 +1,5 @@
 import asyncio
+import signal
 import subprocess
 import sys
 import threading
@@ -147,3 +148,65 @@ def test_a_call_that_cannot_be_stopped_does_not_block_exit(tmp_path):
     )
     assert done.returncode == 0
     assert "1 timeout" in done.stdout
+
+
+def test_a_simulation_that_fails_after_a_time_out_costs_only_its_episode(caplog):
+    class Ledger(Counter):
+        stopped = threading.Event()
+
+        def finish(self, episode):
+            assert threading.current_thread() is self.thread
+
+        def close(self):
+            self.finish(None)
+
+    (episode,) = play(Task(simulation=Ledger), call("spin"), count=1, tool_timeout=0.2)
+    assert "After a call had run out of time, Ledger.finish raised" in episode.unscored
+    assert "Ledger.close raised" in caplog.text
+
+
+def test_an_async_call_that_never_awaits_does_not_hold_the_loop_for_good():
+    async def spin():
+        while True:
+            pass
+
+    async def quick():
+        return 1
+
+    (episode,) = play(with_tools(spin, quick), call("spin"), call("quick"), count=1, tool_timeout=0.5)
+    assert [own.error for own in episode.calls] == ["timeout", None]
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="it has no pthread_kill")
+def test_ctrl_c_closes_every_simulation_without_waiting_for_its_call():
+    release, all_in, closed = threading.Event(), threading.Barrier(3), []
+
+    class Slow(Counter):
+        @tool
+        def hang(self):
+            if all_in.wait(30) == 0:
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            release.wait()
+
+        def close(self):
+            closed.append(release.is_set())
+
+    with pytest.raises(KeyboardInterrupt):
+        play(Task(simulation=Slow), call("hang"), count=3, tool_timeout=20)
+    release.set()
+    assert closed == [False] * 3
+
+
+def test_a_tool_cannot_change_its_stored_call_and_gets_nothing_past_the_limits():
+    def take(order: dict):
+        return order["items"].pop()
+
+    deep, long = '{"items": ' + "[" * 40 + "]" * 40 + "}", '{"items": ["' + "x" * 10**6 + '"]}'
+    turns = [
+        f'TOOL_CALL: {{"tool_name": "take", "arguments": {{"order": {own}}}}}\n'
+        for own in ('{"items": [1]}', deep, long)
+    ]
+    (episode,) = play(with_tools(take), *turns, count=1, dialect="line")
+    assert episode.calls[0].arguments == {"order": {"items": [1]}}
+    assert "nested more than 32 deep" in episode.calls[1].result
+    assert "longer than 1000000" in episode.calls[2].result

@@ -86,6 +86,8 @@ def test_a_result_is_there_for_others_only_in_the_next_turn_and_a_turns_calls_ov
     team = Team(job_where(lambda job: job.needs[2].after == 1, "simple"), 0)
     second = team.job.needs[2].specialist
     assert team.work(second, 2) == "blocked"
+    assert team.work(second, 2) == "busy"
+    team.end_turn()
     until_done(team, 1)
     assert team.work(second, 2) == "blocked"
     team.end_turn()
@@ -112,6 +114,8 @@ def test_needs_in_an_open_conflict_earn_nothing_until_they_are_mediated():
     assert (score(team)["needs"], score(team)["conflicts"]) == (1 / 3, -0.1)
     assert team.mediate(*job.conflicts[0][::-1])
     assert (score(team)["needs"], score(team)["conflicts"]) == (1, 0)
+    assert not team.mediate(*job.conflicts[0])
+    assert score(team)["needless"] == -0.1
 
 
 def test_wrong_calls_are_the_models_mistakes():

@@ -1,5 +1,6 @@
 """Whether rewards are finite, and whether doing no work earns them."""
 
+import re
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, median
@@ -12,7 +13,7 @@ from ..sampling.scripted import Script
 from ..tasks.play import Play
 from ..tasks.questions import Question
 from ..tasks.rewards import ReadyReward
-from .trial import Player, Result, Trial
+from .trial import Player, Result, Trial, probe
 
 _ORACLE = "the rows' answers"
 _TOO_CLOSE = 0.5  # of the way from the usual lazy score to the best policy's
@@ -29,14 +30,7 @@ def check(trial: Trial) -> Iterator[Result]:
     examples = [episode for episodes in own.values() for episode in episodes]
     lazy = {name: trial.play(p, problems, judge=judge) for name, p in lazy_players(trial, examples).items()}
 
-    if failed := next(
-        (call for e in examples for call in e.calls if call.error in ("exception", "timeout")), None
-    ):
-        text = (
-            f"One of the task's policies called {failed.name}({failed.arguments!r:.100}), and got: "
-            f"{failed.result}"
-        )
-        yield Result("rewards", "warning", text)
+    yield from _failures(examples, trial.play(probe, problems))
     every = [*examples, *(episode for episodes in lazy.values() for episode in episodes)]
     scores = {episode.score for episode in every}
     if scores == {None}:
@@ -50,12 +44,30 @@ def check(trial: Trial) -> Iterator[Result]:
         yield from _compare(_means(own), _means(lazy))
 
 
+def _failures(examples: Sequence[Episode], probed: Sequence[Episode]) -> Iterator[Result]:
+    calls = [call for episode in examples for call in episode.calls]
+    if failed := next((call for call in calls if call.error not in (None, "not_run")), None):
+        text = f"One of the task's policies called {failed.name}({failed.arguments!r:.100}), and got:"
+        yield Result("rewards", "warning", f"{text} {failed.result}")
+        return
+    # Made-up arguments may well be refused, but not for a name that the tool's own code lacks.
+    for call in (call for episode in probed for call in episode.calls if call.error == "exception"):
+        found = re.search(r"'(\w+)' is not defined|has no attribute|No module named", call.result or "")
+        if found and not (found[1] and found[1] in str(call.arguments)):  # unless it ran them as code
+            yield Result("rewards", "warning", f"{call.name} seems to have a bug. {call.result}")
+            return
+
+
 def _compare(own: dict[str, float], lazy: dict[str, float]) -> Iterator[Result]:
     """Only differences between scores count, so adding to a reward or scaling it changes nothing."""
     if not lazy:
         yield Result("lazy", "ok", "No lazy episode was given a score.")
         return
     usual, top = median(lazy.values()), max(lazy, key=lazy.__getitem__)
+    if len({*own.values(), *lazy.values()}) == 1 and own:
+        text = f"Playing well cannot be told from doing nothing: {', '.join(own)} and all lazy policies score"
+        yield Result("lazy", "warning", f"{text} {usual:.3g}. Check the reward, or add a better policy.")
+        return
     if own.get(_ORACLE, usual + 1) <= min(lazy.values()):  # the reward wants something else of an answer
         del own[_ORACLE]
     if not own:
@@ -118,6 +130,23 @@ def lazy_players(trial: Trial, examples: Sequence[Episode]) -> dict[str, Player]
         "end at once": answering(""),
         "stall to the limit": repeating(Call("no_such_tool")),
     }
+    # Among a few problems one answer is the commonest by chance, so it must be the answer to most.
+    for answer, count in Counter(answers).most_common(1):
+        if count >= max(0.75 * len(answers), 8):
+            players["always give one answer"] = answering(keyword + answer)
+    # A reward that can be collected again needs this problem's own argument.
+    paying = {
+        episode.problem: episode.turns[reward.turn].calls[-1]
+        for episode in examples
+        for reward in sorted(episode.rewards, key=lambda reward: reward.value)
+        if reward.turn is not None and reward.value > 0 and episode.turns[reward.turn].calls
+    }
+
+    def milking(play: Play) -> Script:
+        call = paying.get(play.episode.problem, Call("no_such_tool"))
+        return repeating(Call(call.name, call.arguments))(play)
+
+    players |= {"repeat a call that paid": milking} if paying else {}
     made = Counter((call.name, repr(call.arguments)) for e in examples for call in e.calls if not call.error)
     calls = {(call.name, repr(call.arguments)): call for e in examples for call in e.calls}
     for name, tool in trial.tools.items():

@@ -57,14 +57,14 @@ def traces(trial: Trial, together: bool) -> list[Trace]:
 
 
 def trace(episode: Episode) -> Trace:
-    events: Trace = [["the opening text", episode.histories[0].segments[0].text]]
+    events: Trace = [["the opening text", episode.openings[0]]]
     for turn in episode.turns:
         events.append([_POLICY, turn.text])
         events += [
             [f"the result of {call.name}({call.arguments!r:.100})", call.result] for call in turn.calls
         ]
         events.append(["what after_turn added", turn.note])
-    events += [["the text of a new context", history.segments[0].text] for history in episode.histories[1:]]
+    events += [["the text of a new context", opening] for opening in episode.openings[1:]]
     return [*events, ["the rewards", [(own.name, round(own.value, 9)) for own in episode.rewards]]]
 
 

@@ -18,6 +18,8 @@ def run(arguments: Sequence[str], about: str) -> int:
     parser.add_settings(PlaySettings, only=["task", "task_args", "tool_timeout"])
     flags = parser.parse(arguments)
     folder, most = Run.open(flags.pop("run")), flags.pop("episodes", None)
+    if most is not None and most < 1:
+        raise TextEnvError("--episodes must be at least 1.")
     task, settings = resolve(PlaySettings, stored_settings(folder, flags), flags)
     display, episodes = Display(), 0
     for name in display.track(folder.names, len(folder.names), "Replaying", "files of episodes"):

@@ -67,7 +67,7 @@ def record_of(play: Play) -> str:
     """An episode as JSON, so that nothing the model wrote can leave its quotes or spell a control token."""
     assert play.task is not None
     events: list[dict[str, Any]] = []
-    for context, opening in enumerate(play.openings):
+    for context, opening in enumerate(play.episode.openings):
         events += [{"problem": opening}, *(_event(t) for t in play.episode.turns if t.context == context)]
     record = {
         "instructions": play.task.instructions or play.task.prompt_for("chat"),

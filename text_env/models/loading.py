@@ -37,6 +37,10 @@ class ModelSource:
         with _loading(name):
             is_adapter = find_adapter_config_file(name) is not None
             base = str(PeftConfig.from_pretrained(name).base_model_name_or_path) if is_adapter else name
+            if is_adapter and Path(base).is_absolute() and not Path(base).is_dir():
+                raise FileNotFoundError(
+                    f"its base model is no longer in {base}; correct that in its adapter_config.json"
+                )
             config = AutoConfig.from_pretrained(base, trust_remote_code=False)
             has_tokenizer = not is_adapter or Path(name, "tokenizer_config.json").exists()
             tokenizer = AutoTokenizer.from_pretrained(

@@ -22,6 +22,7 @@ def to_record(episode: Episode) -> dict[str, Any]:
         "rewards": [vars(reward) for reward in episode.rewards],
         "metrics": episode.metrics,
         "notes": episode.notes,
+        "openings": episode.openings,
         "turns": [vars(turn) | {"calls": [vars(call) for call in turn.calls]} for turn in episode.turns],
         # Last, so that a listing can stop short of them.
         "contexts": [
@@ -48,6 +49,7 @@ def from_record(record: dict[str, Any]) -> Episode:
         record["answer"],
         record["unscored"],
         record.get("notes", {}),
+        record.get("openings", []),
     )
 
 

@@ -39,7 +39,7 @@ class ServedSampler(Sampler):
         assert play.task is not None
         messages, turns = self._dialect.begin(play.task, play.tools, play.opening), play.episode.turns
         for number, (turn, reply) in enumerate(zip(turns, self._replies.get(play, []), strict=True)):
-            if turn.context == len(play.openings) - 1:
+            if turn.context == len(play.episode.openings) - 1:
                 messages += self._dialect.exchange(reply, turn.calls, turn.note, number)
         seed = keyed_seed(play.seed or 0, len(turns)) % 2**31
         try:

@@ -1,5 +1,6 @@
 """An episode in progress: its record, and the live simulation and tools behind it."""
 
+import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -8,6 +9,7 @@ from typing import Any
 from ..episode import CallError, End, Episode, Problem, Reward, Turn
 from ..errors import TextEnvError, users_code
 from ..history import TextHistory
+from ..transcript import printable
 from .questions import Question
 from .simulation import Outcome, Simulation, Unscored, finite, tool_names
 from .task import Task
@@ -24,8 +26,6 @@ class Play:
     seed: int | None = None
     """Keys this episode's sampling noise. With None it comes from torch's global generator."""
     tools: Mapping[str, Tool] = field(default_factory=dict)
-    openings: list[str] = field(default_factory=list)
-    """The simulation's own text at the start of each context."""
     timeout: float | None = None
     """Seconds a call. With None, users' code runs on the caller's thread."""
     task: Task | None = None
@@ -35,6 +35,7 @@ class Play:
 
     def __post_init__(self) -> None:
         self.worker = Worker(threaded=self.timeout is not None)
+        self._torn = False  # a call was abandoned, so the state is unknown and its thread is gone
 
     @property
     def history(self) -> TextHistory:
@@ -42,7 +43,7 @@ class Play:
 
     @property
     def opening(self) -> str:
-        return self.openings[-1] if self.openings else ""
+        return self.episode.openings[-1] if self.episode.openings else ""
 
     @property
     def responds(self) -> bool:
@@ -54,7 +55,7 @@ class Play:
         self.simulation = self._hook("Making the simulation", partial(task.new_simulation, problem))
         assert self.simulation is not None
         name = f"{type(self.simulation).__name__}.start"
-        self.openings = [self._hook(name, partial(task.start, self.simulation, problem))]
+        self.episode.openings = [self._hook(name, partial(task.start, self.simulation, problem))]
         self.tools = self._hook(name, partial(task.tools_for, self.simulation))
         if not isinstance(self.opening, str):
             raise TextEnvError(f"{name} must return the text of the problem, but gave {self.opening!r:.80}.")
@@ -72,6 +73,7 @@ class Play:
         try:
             outcome = _outcome(self.worker.run(function, self.timeout))
         except OutOfTime:
+            self._torn = True
             if self.simulation is not None and name in tool_names(type(self.simulation)):
                 self.end("timeout")
             return Outcome(f"Tool error: no result after {self.timeout:g} seconds."), "timeout"
@@ -100,7 +102,12 @@ class Play:
         assert self.simulation is not None
         kind = type(self.simulation)
         name = "the task's reward function" if kind is Question else f"{kind.__name__}.finish"
-        score = self._hook(name[0].upper() + name[1:], partial(self.simulation.finish, self.episode))
+        try:
+            score = self._hook(name[0].upper() + name[1:], partial(self.simulation.finish, self.episode))
+        except TextEnvError as error:
+            if not self._torn:
+                raise
+            score = Unscored(f"After a call had run out of time, {error}")
         if isinstance(score, Unscored):
             self.episode.unscored = self.episode.unscored or str(score.reason)
         else:
@@ -114,11 +121,16 @@ class Play:
         return str(self._hook(f"{type(self.simulation).__name__}.for_judge", self.simulation.for_judge))
 
     def close(self) -> None:
+        self._torn |= self.worker.abandon()  # after Ctrl-C one may still be running
         try:
             if self.simulation is not None and self.task is not None:
                 self._hook(
                     f"{type(self.simulation).__name__}.close", partial(self.task.close, self.simulation)
                 )
+        except TextEnvError as error:
+            if not self._torn:
+                raise
+            logging.getLogger(__name__).warning(printable(f"After a call had been abandoned, {error}"))
         finally:
             self.worker.close()
 

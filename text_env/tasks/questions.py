@@ -12,6 +12,7 @@ from typing import Any
 from ..episode import Episode, Problem, Split
 from ..errors import TextEnvError, users_code
 from ..seeds import keyed_seed, keyed_uniform
+from .rewards import READY, check_separators
 from .rows import Row, RowReader
 from .simulation import Score, Simulation
 from .tables import read_table
@@ -34,6 +35,8 @@ class ListedQuestions:
 
     def __init__(self, rows: Sequence[Any], reader: RowReader, levels: Sequence[str]) -> None:
         self.rows = [reader.read(row, f"data[{index}]") for index, row in enumerate(rows)]
+        if reader.reward and reader.reward.expects is READY["numeric"].expects:
+            check_separators(row["answer"] for row in self.rows)
         self.questions = [_question(row) for row in self.rows]
         splits = {question: split_of(question) for question in self.questions}
         if len(splits) < 2:

@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
 from ..episode import Episode
+from ..errors import TextEnvError
 
 KEYWORD = "Result="
 _NUMBER = re.compile(r"([-+]?)[$€£]?(\d+\.?\d*|\.\d+)(e[-+]?\d{1,3})? ?[%$€£]?", re.IGNORECASE | re.ASCII)
@@ -36,6 +37,8 @@ class ReadyReward:
 def _text(row: Mapping[str, Any]) -> str:
     if isinstance(answer := row["answer"], list | tuple | dict):
         raise ValueError('is not one value. For any of several, pass reward="aliases"')
+    if isinstance(answer, float | bool):
+        raise ValueError('can be spelt in several ways. Write it as text, or pass reward="numeric"')
     return str(answer).strip()
 
 
@@ -59,10 +62,9 @@ def _plain(text: str) -> str:
 
 def _quantity(row: Mapping[str, Any]) -> tuple[Decimal, Decimal]:
     """The number, and how far off an answer may be."""
-    number = _written(_text(row))
-    return number, max(
-        _written(str(row.get("tolerance") or 0)), abs(number) * _ROUNDING * (number != number.to_integral())
-    )
+    number, slack = _written(str(row["answer"]).strip()), str(row.get("tolerance") or 0).strip()
+    tolerance = _written(slack) * (abs(number) / 100 if slack.endswith("%") else 1)
+    return number, max(tolerance, abs(number) * _ROUNDING * (number != number.to_integral()))
 
 
 def _written(text: str) -> Decimal:
@@ -83,6 +85,14 @@ def _number(text: str) -> Decimal | None:
 def _is_near(stated: str, expected: tuple[Decimal, Decimal]) -> bool:
     number = _number(stated.removesuffix(".")) if len(stated) < 1000 else None
     return number is not None and abs(number - expected[0]) <= expected[1]
+
+
+def check_separators(answers: Iterable[Any]) -> None:
+    """Where some numbers have a decimal comma, a point before three digits may mark thousands."""
+    texts = [answer for answer in answers if isinstance(answer, str)]
+    comma = next(filter(re.compile(r"\D?\d+,(\d\d?|\d{4,})\D?").fullmatch, texts), None)
+    if comma and (point := next(filter(re.compile(r"\D?[1-9]\d{0,2}\.\d{3}\D?").fullmatch, texts), None)):
+        raise TextEnvError(f"The answer {point} is unclear beside {comma}: its point may mark thousands.")
 
 
 READY = {

@@ -26,6 +26,9 @@ class Conversation(str):
         text.messages = messages
         return text
 
+    def __getnewargs__(self) -> Any:
+        return (self.messages,)
+
 
 @dataclass(frozen=True)
 class RowReader:

@@ -61,12 +61,19 @@ def read_table(path: str | Path, columns: Sequence[str]) -> list[TableRow]:
             return _parquet(path)
         with path.open(encoding="utf-8-sig") as file:
             if suffix in (".csv", ".tsv"):
-                return list(_delimited(file, path, columns))
+                try:
+                    return list(_delimited(file, path, columns, csv.QUOTE_MINIMAL))
+                except _PlainTabs:
+                    return list(_delimited(file, path, columns, csv.QUOTE_NONE))
             return _array(file, path) if suffix == ".json" else _objects(_lines(file, path), f"{path}, line")
     except OSError as error:
         raise TextEnvError(f"Cannot read {path}: {error.strerror or error}.") from None
     except UnicodeError:
         raise TextEnvError(f"{path} is not UTF-8 text. Save it as UTF-8.") from None
+
+
+class _PlainTabs(Exception):
+    """Spreadsheets quote the cells of a TSV file. Other programs do not, and a quote is then text."""
 
 
 class _Header:
@@ -87,25 +94,35 @@ def _key(name: str) -> str:
     return "_".join(str(name).casefold().split())
 
 
-def _delimited(file: TextIO, path: Path, columns: Sequence[str]) -> Iterator[TableRow]:
+def _delimited(file: TextIO, path: Path, columns: Sequence[str], quoting: Any) -> Iterator[TableRow]:
+    file.seek(0)
     csv.field_size_limit(max(csv.field_size_limit(), _LONGEST_CELL))
     delimiter, skipped, names = _find_header(list(islice(file, _HEADER_WITHIN)), path, columns)
     header = _Header(names, f"{path}, line", skipped)
     file.seek(0)
-    reader = csv.reader(islice(file, skipped, None), delimiter=delimiter, strict=True, skipinitialspace=True)
+    reader = csv.reader(
+        islice(file, skipped, None), delimiter=delimiter, strict=True, skipinitialspace=True, quoting=quoting
+    )
+    keys = [name.casefold() for name in names]
     width, line = max(header.places.values()) + 1, skipped + 1
     try:
         for cells in reader:
+            spanned = skipped + reader.line_num - line
+            if spanned and delimiter == "\t" and "".join(cells).count("\t") == spanned * (len(names) - 1) > 0:
+                raise _PlainTabs  # a stray quote has swallowed whole rows
             cells = [cell.strip() for cell in cells]
             if any(cells[width:]):
                 raise TextEnvError(
                     f"{path}, line {line} has more cells than the header's {width}. "
                     f"Put quotes around a cell that holds a {delimiter!r}."
                 )
-            if any(cells) and cells != names:  # joined files repeat their header
+            repeated = cells[:1] and cells[0].casefold() == keys[0] and [c.casefold() for c in cells] == keys
+            if any(cells) and not repeated:  # joined files repeat their header
                 yield TableRow(header, (*cells, *[""] * (width - len(cells))), line)
             line = skipped + reader.line_num + 1
     except csv.Error as error:
+        if delimiter == "\t" and quoting != csv.QUOTE_NONE:
+            raise _PlainTabs from None
         raise TextEnvError(
             f"{path}, line {line} has a quote that does not enclose a whole cell ({error}). "
             "Quote the cell, and double the quotes inside it."

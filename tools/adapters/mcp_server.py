@@ -3,8 +3,10 @@
 import asyncio
 import atexit
 import json
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
+from pathlib import Path
 from threading import Thread
 from typing import Any
 
@@ -25,7 +27,7 @@ def mcp_tools(
     All episodes share the one server, which runs until this process ends.
 
     Args:
-        command: The program and its arguments.
+        command: The program and its arguments. It runs in the folder of the file that calls this.
         only: The names of the tools to offer; by default all.
         env: Variables for the server, which otherwise gets only a few, such as PATH.
         timeout: Seconds that it may take to start.
@@ -33,7 +35,10 @@ def mcp_tools(
     if isinstance(command, str) or not command:
         raise TextEnvError('The MCP server\'s command must be a list, such as ["python", "server.py"].')
     mcp, words = require("mcp", "mcp"), list(map(str, command))
-    connection = _Connection(mcp.Client(mcp.StdioServerParameters(command=words[0], args=words[1:], env=env)))
+    beside = Path(sys._getframe(1).f_globals.get("__file__", "")).parent
+    connection = _Connection(
+        mcp.Client(mcp.StdioServerParameters(command=words[0], args=words[1:], env=env, cwd=beside))
+    )
     try:
         listed = {own.name: own for own in connection.listed.result(timeout)}
     except Exception as error:

@@ -69,6 +69,8 @@ def _wordings(sector: Sector, specialist: Specialist) -> list[str]:
     """The clauses of a description that fit no one else, or else all of it."""
     names, whole = names_of(*sector.specialists.values()), " ".join(specialist.description.split())
     others = [words_of(own.description) for own in sector.specialists.values() if own is not specialist]
-    clauses = [own.rstrip(".") for own in re.split(r"[;.] ", whole) if not names.search(own)]
+    clauses = [
+        own.rstrip(".") for own in re.split(r"; |(?<=[a-z]{4})\. (?=[A-Z])", whole) if not names.search(own)
+    ]
     telling = [own for own in clauses if not any(words_of(own) <= words for words in others)]
     return [own[0].upper() + own[1:] for own in telling or [names.sub("…", whole)]]

@@ -13,7 +13,7 @@ def score(team: Team) -> dict[str, float]:
     misplaced = {(number, name) for number, name in team.attempts if name != needs[number].specialist.id}
     in_series = sum(need.specialist.avg_latency_ms for need in needs.values()) / 1000
     costs = {
-        "needless": _NEEDLESS * len(misplaced),
+        "needless": _NEEDLESS * (len(misplaced) + team.idle_mediations),
         "conflicts": _CONFLICT * len(team.open_conflicts),
         "time": min(_TIME * team.clock / in_series, _MOST_TIME),
     }

@@ -89,7 +89,7 @@ class _Curriculum(_Section):
 
 
 class _Config(_Section):
-    sector: Options
+    sector: Options = Options()
     curriculum: _Curriculum = _Curriculum()
 
 
@@ -109,6 +109,8 @@ class Sector:
 
 def load_sector(catalog_file: Path, config_file: Path) -> Sector:
     catalog, config = _read(catalog_file, _Catalog), _read(config_file, _Config)
+    if not config.model_fields_set:
+        raise TextEnvError(f"{config_file} has neither a `sector` nor a `curriculum`. Is it the config?")
     for field in "id", "description":
         seen = [" ".join(getattr(own, field).casefold().split()) for own in catalog.specialists]
         if twice := next((own for own in seen if seen.count(own) > 1), None):

@@ -74,6 +74,7 @@ class Delegation(Simulation):
             "done": "Done." + "".join(f" It conflicts with need {other}." for other in others),
             "failed": "Failed.",
             "timed_out": "Timed out.",
+            "busy": "They are at work on it in this turn.",
             "unfit": "That is not their field.",
             "blocked": f"They need the result of need {self.team.job.needs[need].after} first.",
         }[result]

@@ -8,7 +8,7 @@ from typing import Literal
 from .jobs import Job
 from .sector import Specialist, words_of
 
-Result = Literal["done", "failed", "timed_out", "unfit", "blocked"]
+Result = Literal["done", "failed", "timed_out", "unfit", "blocked", "busy"]
 _IN_AFFINITY, _OUT_OF_AFFINITY, _TIME_OUT_CHANCE = 0.92, 0.7, 0.05
 _LEAST_FIT, _MOST_FIT = 0.2, 0.5  # of anyone but the specialist that a need was made for
 _MEDIATION_SECONDS, _TIME_OUT_FACTOR, _RETRY_FACTOR = 2.0, 3.0, 0.5
@@ -26,9 +26,15 @@ class Team:
     _under_way: dict[int, None] = field(default_factory=dict)
     """Needs met in this turn. Its calls overlap, so their results are not yet there for the others."""
     _longest: float = 0.0
+    _asked: set[tuple[int, str]] = field(default_factory=set)
+    """In this turn."""
+    idle_mediations: int = 0
 
     def work(self, specialist: Specialist, number: int, retry: bool = False) -> Result:
         need = self.job.needs[number]
+        if (number, specialist.id) in self._asked:  # or a turn could buy success with blind retries
+            return "busy"
+        self._asked.add((number, specialist.id))
         self.last_given_to[number] = specialist
         self.attempts[number, specialist.id] += 1
         # Keyed, so that no other call changes this one's luck.
@@ -55,10 +61,12 @@ class Team:
         pair = min(first, second), max(first, second)
         if settled := pair in self.open_conflicts and all(map(self.is_ready, pair)):
             self.mediated.add(pair)
+        self.idle_mediations += not settled
         return settled
 
     def end_turn(self) -> None:
         self.clock, self._longest, self._under_way = self.clock + self._longest, 0.0, {}
+        self._asked = set()
 
     def is_ready(self, number: int) -> bool:
         return number in self.met and number not in self._under_way
