@@ -14,7 +14,7 @@ test: .venv/installed-for-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 benchmark: .venv/installed .venv-trl/installed
 	$(BIN)/python -m benchmarks.ppo_step --trl_python $(TRL_PYTHON) $(ARGS)

@@ -4,7 +4,7 @@ import json
 import sys
 
 from text_env.settings import Settings, resolve
-from text_env.training.job import build_trainer
+from text_env.training.building import build_trainer
 
 _FIGURES = {
     "rollout": "time/rollout",

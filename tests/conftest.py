@@ -1,9 +1,18 @@
+import os
+
 import pytest
+import torch
 from hypothesis import settings
 from transformers import AutoTokenizer
 
 from tests import tiny
 from tests.server import FakeServer
+
+# A core each, or every worker would start a thread for every core, and all would wait on each other.
+if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
+    cores = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cores[int(worker.removeprefix("gw")) % len(cores)]])
+    torch.set_num_threads(1)
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=150, database=None)
 settings.load_profile("quick")

@@ -1,8 +1,9 @@
 """Run folders written by hand, with no model."""
 
-from text_env import Call, Episode, Run, Segment, TextHistory, Turn
+from text_env import Call, Episode, Segment, TextHistory, Turn
 from text_env.episode import Problem, Reward
 from text_env.runs.entries import step_name
+from text_env.runs.writer import RunWriter
 
 PROMPT = "Rule one.\nRule two.\nRule three.\n"
 HOSTILE = "[/bold] [link=x]y \x1b[2J\x1b]0;t\x07 "
@@ -34,11 +35,17 @@ def episode(score=1.0, seed=0, end="answer", error=None, result="4", tool="add")
     return made
 
 
+def writer(run):
+    made = RunWriter(run.path)
+    made.close()
+    return made
+
+
 def add_step(run, step, episodes=None, **metrics):
-    run.add_episodes(
+    writer(run).add_episodes(
         step_name(step), episodes or [episode(number % 2, 10 * step + number) for number in range(4)]
     )
-    run.add_metrics({"step": step, "reward/mean": 0.2 + step / 50} | HEALTHY | metrics)
+    writer(run).add_metrics({"step": step, "reward/mean": 0.2 + step / 50} | HEALTHY | metrics)
 
 
 def empty(path, **config):
@@ -49,17 +56,19 @@ def empty(path, **config):
         "max_steps": 20,
         "tools": ["add"],
     }
-    return Run.create(str(path), "", settings | config)
+    made = RunWriter.create(str(path), "", settings | config)
+    made.close()
+    return made.run
 
 
 def finished(path):
     """Step 2 has the worst episode, and the hostile text; step 3 was validated."""
     run = empty(path)
-    run.add_episodes("before", [episode(1, 0), episode(0, 1, result="Lost.")])
+    writer(run).add_episodes("before", [episode(1, 0), episode(0, 1, result="Lost.")])
     add_step(run, 1)
     add_step(run, 2, [episode(0.5, 20), episode(-1, 21, "max_turns", "exception", HOSTILE), episode(2, 22)])
     add_step(run, 3, **{"validation/mean": 0.5, "validation/low": 0.3, "validation/high": 0.7})
-    run.add_episodes(step_name(3, "validation"), [episode(0.5, 3)])
-    run.add_episodes("after", [episode(1, 0), episode(1, 1, result="Found.")])
-    run.write_summary({"steps": 3, "before": {"mean": 0.5}, "after": {"mean": 1.0}})
+    writer(run).add_episodes(step_name(3, "validation"), [episode(0.5, 3)])
+    writer(run).add_episodes("after", [episode(1, 0), episode(1, 1, result="Found.")])
+    writer(run).write_summary({"steps": 3, "before": {"mean": 0.5}, "after": {"mean": 1.0}})
     return run

@@ -3,8 +3,8 @@
 from tests import tiny
 from text_env.models.policy import Policy
 from text_env.settings import Settings, resolve
+from text_env.training.building import build_trainer
 from text_env.training.credit import contexts_of
-from text_env.training.job import build_trainer
 
 
 def trainer_of(model, task=tiny.task, **settings):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import islice
 from typing import TYPE_CHECKING, Any, Self
 
@@ -13,6 +14,7 @@ from .environment import TextEnvironment, check_fit
 from .episode import Episode, Problem, Split
 from .errors import unknown
 from .judging.judge import Judge
+from .processes import ALONE, Processes
 from .sampling.sampler import Sampler
 from .sampling.scripted import ScriptedSampler
 from .sampling.served import ServedSampler
@@ -34,6 +36,7 @@ class Actor:
     environment: TextEnvironment
     dialect: Dialect
     judge: Judge | None = None
+    processes: Processes = ALONE
 
     @classmethod
     def of_model(cls, task: Task, settings: PlaySettings, policy: "Policy", tokenizer: Any) -> Self:
@@ -84,14 +87,13 @@ class Actor:
         return cls(task, settings, environment, dialect)
 
     def play(self, problems: Sequence[Problem], noise: int | str) -> Iterator[Episode]:
-        """Play in waves. An episode's draws depend on the seed, `noise` and its index, never on its wave."""
-        settings = self.settings
-        seeds = [keyed_seed(settings.seed, noise, index) for index in range(len(problems))]
-        for start in range(0, len(problems), settings.rollout_batch_size):
-            wave = slice(start, start + settings.rollout_batch_size)
-            yield from self.environment.play(
-                self.task, problems[wave], seeds[wave], settings.tool_timeout, self.judge
-            )
+        """In waves. An episode's draws depend on the seed, `noise` and its index, not its wave or process."""
+        size = self.settings.rollout_batch_size * self.processes.count
+        for start in range(0, len(problems), size):
+            own = self.processes.share(range(len(problems))[start : start + size])
+            seeds = [keyed_seed(self.settings.seed, noise, index) for index in own]
+            arguments = [problems[index] for index in own], seeds, self.settings.tool_timeout, self.judge
+            yield from self.processes.gather(partial(self.environment.play, self.task, *arguments))
 
     def evaluate(self, split: Split | None = None, episodes: int | None = None) -> Iterator[Episode]:
         """Play the held-out problems: the same ones, with the same noise, whoever the actor is."""
@@ -114,7 +116,7 @@ def open_model(name: str, task: Task, settings: PlaySettings) -> "ModelSource":
     """Find a model, and refuse a task whose prompts do not fit it, before any weights are loaded."""
     from .models.loading import ModelSource
 
-    source = ModelSource.open(name)
+    source = ModelSource.open(name, settings.trust_remote_code)
     check_prompts(source, task, settings)
     if settings.eval_episodes:
         next(task.problems(settings.eval_split))

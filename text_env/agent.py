@@ -8,7 +8,8 @@ from .actor import Actor, load_actor
 from .episode import Episode, Problem
 from .errors import TextEnvError
 from .runs.folder import saved_model
-from .settings import PlaySettings, portable, resolve
+from .runs.stored_settings import check_task, portable
+from .settings import PlaySettings, resolve
 from .tasks.loading import load_task
 from .tasks.questions import Question
 from .tasks.rows import RowReader
@@ -93,6 +94,7 @@ def load_agent(
         try:
             if config["task"] is None:
                 raise TextEnvError("Its settings name no task file.")
+            check_task(config, Path(getattr(run, "path", run)))
             shared = load_task(config["task"], config["task_args"]).shared_tools
         except TextEnvError as error:
             raise TextEnvError(f"Pass the model's tools ({names}) as tools=. {error}") from None

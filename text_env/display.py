@@ -29,8 +29,8 @@ _TREND_WIDTH = 40
 
 
 class Display:
-    def __init__(self, stderr: bool = False) -> None:
-        self.console = Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+    def __init__(self, stderr: bool = False, quiet: bool = False) -> None:
+        self.console = Console(stderr=stderr, quiet=quiet, markup=False, emoji=False, highlight=False)
         self._noticed: set[str] = set()
 
     def say(self, text: str, style: str = "") -> None:
@@ -94,19 +94,19 @@ class Display:
         )
 
     @contextmanager
-    def training(self, steps: int) -> Iterator[Callable[[Metrics], None]]:
+    def training(self, steps: int, done: int = 0) -> Iterator[Callable[[Metrics], None]]:
         """Gives a function to call with each step's metrics."""
         started, rewards = time.monotonic(), []
         latest: dict[str, str] = {}
         progress = self._progress(TextColumn("{task.fields[left]}"))
-        bar = progress.add_task("Training", total=steps, left="")
+        bar = progress.add_task("Training", total=steps, completed=done, left="")
         live = Live(progress, console=self.console, refresh_per_second=1)
 
         def show(metrics: Metrics) -> None:
             step = metrics["step"]
             if metrics["reward/mean"] is not None:
                 rewards.append(metrics["reward/mean"])
-            left = f"{duration((time.monotonic() - started) / step * (steps - step))} left"
+            left = f"{duration((time.monotonic() - started) / max(step - done, 1) * (steps - step))} left"
             facts = step_facts(metrics)
             if "validation/mean" in metrics:
                 interval = metrics["validation/low"], metrics["validation/high"]
@@ -134,14 +134,17 @@ class Display:
             f"The loss went from {losses[0]:.3f} to {fmean(losses[-len(losses) // 10 :]):.3f} nats a token."
         )
 
-    def end(self, settings: Settings, run: Run, summary: Mapping[str, Any], example: Episode) -> None:
+    def end(self, settings: Settings, run: Run, summary: Mapping[str, Any], example: Episode | None) -> None:
         evaluated = "after" in summary
-        self.say("")
-        self.say("A held-out episode after training" if evaluated else "An episode of the last step", "bold")
-        self.console.print(episode_view(example), legend(example.histories[0]), "", sep="\n")
+        if example is not None:
+            self.say(
+                f"\n{'A held-out episode after training' if evaluated else 'An episode of the last step'}",
+                "bold",
+            )
+            self.console.print(episode_view(example), legend(example.histories[0]), "", sep="\n")
         warm = (
             f", after a warm start of {duration(summary['warm_start']['seconds'])}"
-            if settings.warm_start
+            if "warm_start" in summary
             else ""
         )
         self.say(f"Trained for {summary['steps']} steps in {duration(summary['seconds'])}{warm}.", "bold")
@@ -149,11 +152,12 @@ class Display:
             fields = {
                 name: estimate(summary[name]) for name in ("before", "warm", "after") if name in summary
             }
-            fields["gain"] = estimate(summary["difference"], "+")
-            if "rl_difference" in summary:
-                fields["by RL"] = estimate(summary["rl_difference"], "+")
+            gains = {"gain": "difference", "by RL": "rl_difference"}
+            fields |= {name: estimate(summary[key], "+") for name, key in gains.items() if key in summary}
             fields["over"] = f"{_sample(summary['after'])} of the {settings.eval_split} split"
             self._fields(**fields | _statistics(summary["after"]))
+        if summary.get("best_step", summary["steps"]) != summary["steps"]:
+            self.say(f"Validation was best at {run.checkpoint(summary['best_step'])}")
         for finding in run.findings():
             self.say(f"\n{finding.text}", "yellow")
             for entry in finding.examples[:1]:
@@ -164,6 +168,13 @@ class Display:
         )
         self.say(f"  {_command('view', str(run.path))}", "bold")
         self.say(f"  {compare}{'' if settings.task else ' --task YOUR_TASK.py'}", "bold")
+
+    def stopped(self, run: Run) -> None:
+        self.say(
+            f"The run is saved as of step {run.checkpoints[-1]}, in {run.checkpoint(run.checkpoints[-1])}. "
+            "To go on:"
+        )
+        self.say(f"  {_command('train', '--resume_from_checkpoint', str(run.path))}", "bold")
 
     def score(self, label: str, summary: Mapping[str, Any]) -> None:
         self.say(f"{label}: {estimate(summary)}")

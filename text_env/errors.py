@@ -1,6 +1,7 @@
 """Mistakes that a user can mend, and the wording that they share."""
 
 import difflib
+import errno
 import sysconfig
 import traceback
 from collections.abc import Iterable, Iterator
@@ -10,6 +11,10 @@ from pathlib import Path
 
 class TextEnvError(ValueError):
     """A mistake in a setting, a task or a reward. The message names the cause and stands on its own."""
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM, which stops a run as Ctrl-C does."""
 
 
 def unknown(kind: str, name: str, known: Iterable[str]) -> TextEnvError:
@@ -41,3 +46,20 @@ def users_code(what: str) -> Iterator[None]:
         ]
         place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
         raise TextEnvError(f"{what} raised {type(error).__name__}: {error}{place}") from error
+
+
+def explained(error: BaseException) -> TextEnvError | None:
+    """A full disk or a lack of memory as a message. Libraries give them as errors of many classes."""
+    if isinstance(error, TextEnvError):
+        return error
+    text = str(error).lower()
+    if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG) or any(
+        words in text for words in ("no space left", "quota exceeded", "not enough space", "file too large")
+    ):
+        return TextEnvError(
+            "The disk is full. Free some space, and resume; --save_total_limit and --max_transcript_mb save "
+            "some."
+        )
+    if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
+        return TextEnvError("Out of memory. Lower --pack_tokens, --cache_tokens or --max_length, and resume.")
+    return None

@@ -1,6 +1,7 @@
 """Scoring a model, a run or a scripted policy on held-out problems."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,9 +11,11 @@ from .display import Display
 from .episode import Episode
 from .errors import TextEnvError, unknown
 from .judging.judge import judge_for
-from .runs.folder import Run, check_free, saved_model
+from .runs.folder import Run, saved_model
+from .runs.stored_settings import stored_settings
+from .runs.writer import RunWriter, check_free
 from .scoring import Tally
-from .settings import EvalSettings, PlaySettings, portable, resolve
+from .settings import EvalSettings, PlaySettings, resolve
 from .tasks.task import Task
 
 _DEFAULT_EPISODES = PlaySettings.model_fields["eval_episodes"].default
@@ -46,23 +49,25 @@ def evaluate(
             replace(actor, judge=judge).evaluate(), settings.eval_episodes, "Evaluating", "episodes"
         )
 
-    tally, folder = Tally(statistics=task.statistics), None
-    for episode in episodes_of(first):
-        tally.add(episode)
-        if settings.output_dir:
-            player = first if isinstance(first, str) else policy or settings.endpoint_model
-            stored = settings.model_dump(mode="json") | {
-                "model_name_or_path": player,
-                "tools": task.tool_names,
-            }
-            folder = folder or Run.create(settings.output_dir, "", stored)
-            folder.add_episodes("eval", [episode])
-    result = tally.summary()
-    if second is not None:
-        other = Tally.of(episodes_of(second), task.statistics)
-        result |= {"against": {"name": against} | other.summary(), "difference": tally.difference(other)}
-    if folder:
-        folder.write_summary({"eval": result})
+    with ExitStack() as stack:
+        tally, writer = Tally(statistics=task.statistics), None
+        for episode in episodes_of(first):
+            tally.add(episode)
+            if settings.output_dir and writer is None:  # late, so that a mistake leaves no folder behind
+                player = first if isinstance(first, str) else policy or settings.endpoint_model
+                config = settings.model_dump(mode="json") | {
+                    "model_name_or_path": player,
+                    "tools": task.tool_names,
+                }
+                writer = stack.enter_context(closing(RunWriter.create(settings.output_dir, "", config)))
+            if writer:
+                writer.add_episodes("eval", [episode])
+        result = tally.summary()
+        if second is not None:
+            other = Tally.of(episodes_of(second), task.statistics)
+            result |= {"against": {"name": against} | other.summary(), "difference": tally.difference(other)}
+        if writer:
+            writer.write_summary({"eval": result})
     return result
 
 
@@ -77,12 +82,6 @@ def _resolve(flags: Mapping[str, Any], run: str | None, policy: str | None) -> t
             "Say what to evaluate: --run DIR, --model_name_or_path MODEL, --policy NAME or --endpoint URL."
         )
     stored = {} if run is None else stored_settings(Run.open(run), flags)
-    address = run and Run.open(run).config.get("judge_endpoint")
-    if address and not flags.keys() & {"judge_endpoint", "judge_model"}:
-        raise TextEnvError(
-            f"{run} was judged at {address}, and a stored address is never contacted. "
-            "Pass --judge_endpoint, with any --judge_key_variable; or --judge_model none."
-        )
     if "endpoint" in flags:
         budget = str(flags.get("thinking_token_budget", stored.get("thinking_token_budget")))
         stored["max_new_tokens"] = _SERVED_TOKENS + (int(budget) if budget.isdecimal() else 0)
@@ -92,14 +91,6 @@ def _resolve(flags: Mapping[str, Any], run: str | None, policy: str | None) -> t
             raise TextEnvError("--episodes must be at least 1.")
         settings = settings.model_copy(update={"eval_episodes": _DEFAULT_EPISODES})
     return task, settings
-
-
-def stored_settings(run: Run, flags: Mapping[str, Any]) -> dict[str, Any]:
-    if run.config.get("task") is None and "task" not in flags:
-        raise TextEnvError(
-            f"{run.path} was trained on a Task object. Pass --task with a file that defines it."
-        )
-    return portable(run.config)
 
 
 def _final(run: str) -> str:

@@ -1,7 +1,6 @@
 """A run's model as one standalone folder, with a model card."""
 
 import json
-import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -12,32 +11,30 @@ import yaml
 from .display import estimate
 from .errors import TextEnvError
 from .models.loading import ModelSource
-from .runs.folder import SETTINGS_FILE, Run, check_free, saved_model
-from .settings import portable
+from .runs import atomic
+from .runs.folder import SETTINGS_FILE, Run, saved_model
+from .runs.stored_settings import portable
+from .runs.writer import check_free
 from .tasks.loading import is_file
 
 _MOMENTS = {"before": "Before training", "warm": "After the warm start", "after": "This model"}
 
 
-def export(path: Path, out: Path, dtype: str) -> None:
+def export(path: Path, out: Path, dtype: str, trusted: bool = False) -> None:
     """An adapter is merged in float32, and then rounded. The folder appears whole or not at all."""
     folder, config = saved_model(path)
     check_free(str(out), "folder")
-    source = ModelSource.open(str(folder))
+    source = ModelSource.open(str(folder), trusted)
     model = source.load("float32", torch.device("cpu")).to(getattr(torch, dtype))
     run = Run(folder.parent)
     summary = run.summary if folder == run.final and run.finished else {}
     try:
         out.absolute().parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=out.absolute().parent) as scratch:
-            partial = Path(scratch, "model")
+        with atomic.writing(out.absolute()) as partial:
             model.save_pretrained(partial)
             source.tokenizer.save_pretrained(partial)
             (partial / SETTINGS_FILE).write_text(yaml.safe_dump(_public(config), sort_keys=False), "utf-8")
             (partial / "README.md").write_text(model_card(out.name, config, summary), encoding="utf-8")
-            if out.exists():
-                out.rmdir()  # it is empty; Windows would not rename onto it
-            partial.rename(out)
     except OSError as error:
         raise TextEnvError(f"Cannot write {out}: {error.strerror}.") from None
 

@@ -105,6 +105,10 @@ class Tally:
             given = self.statistics(self._kept) if self.statistics else {}
             return {str(name): _figure(value) for name, value in given.items()}
 
+    def pairs_with(self, other: "Tally") -> bool:
+        """Not so where the number of episodes or the split was changed as a run was resumed."""
+        return [problem for problem, _ in self.results] == [problem for problem, _ in other.results]
+
     def difference(self, other: "Tally") -> dict[str, Any]:
         """This less `other`, pair by pair, where both played the same problems in the same order."""
         differences = [

@@ -1,5 +1,6 @@
 """Every setting, once. The flags, the YAML keys and the arguments of `train` are all made from these."""
 
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, Self, TypeVar
@@ -13,6 +14,8 @@ from .tasks.task import DialectName, Task
 
 RUN_KEYS = ("format_version", "versions", "tools", "wording")
 """What a run's `config.yaml` holds beside its settings."""
+_SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
+_SPAN = r"(\d+(?:\.\d+)?)([dhms])"
 
 
 def _setting(default: Any, description: str, **limits: Any) -> Any:
@@ -87,7 +90,10 @@ class PlaySettings(BaseModel):
         "float32", "Of the weights. auto is bfloat16 under LoRA on a GPU that has it, and else float32."
     )
     load_in_4bit: bool = _setting(False, "Quantise the linear layers to NF4; with LoRA, that is QLoRA.")
-    num_threads: int | None = _setting(None, "CPU threads; by default the usable cores.", ge=1, le=4096)
+    trust_remote_code: bool = _setting(False, "Let a model run the Python code that comes with it.")
+    num_threads: int | None = _setting(
+        None, "CPU threads; by default this process's share of the cores.", ge=1, le=4096
+    )
     fast_path: bool = _setting(True, "Compute shared tokens once, where the model allows it.")
     rollout_batch_size: int = _setting(32, "The most episodes in play at once.", ge=1)
     cache_tokens: int = _setting(16384, "The most tokens in the sampler's cache.", ge=1)
@@ -95,6 +101,8 @@ class PlaySettings(BaseModel):
     @field_validator("*", mode="before")
     @classmethod
     def _from_python_or_yaml(cls, value: Any, info: Any) -> Any:
+        if info.field_name == "resume_from_checkpoint" and value is not None:
+            return str(getattr(value, "path", value))  # true is auto, as it is for transformers
         # YAML reads `no` and `off` as false, which would otherwise pass for the number 0.
         if isinstance(value, bool) and cls.model_fields[info.field_name].annotation is not bool:
             raise ValueError("Input should not be true or false")
@@ -134,7 +142,17 @@ class Settings(PlaySettings):
 
     output_dir: str | None = _setting(None, "The run folder; by default a new one in runs/.", min_length=1)
     max_steps: int = _setting(50, "Steps of rollout and update; 0 for a warm start alone.", ge=0)
-    save_steps: int = _setting(0, "Save a checkpoint every so many steps; 0 for none.", ge=0)
+    max_time: str | None = _setting(None, "Stop in time to evaluate and save within this, as in 8h or 1h30m.")
+    dry_run: bool = _setting(False, "Take two steps, report their time and memory, and store nothing.")
+    resume_from_checkpoint: str | None = _setting(
+        None, "A run to go on with; or auto, to start or continue output_dir.", min_length=1
+    )
+    save_steps: int = _setting(0, "Keep a checkpoint of every so many steps; 0 for none.", ge=0)
+    save_minutes: float = _setting(10.0, "Renew the latest checkpoint this often.", gt=0)
+    save_total_limit: int | None = _setting(None, "The most checkpoints; the latest and the best stay.", ge=1)
+    max_transcript_mb: float = _setting(
+        2000.0, "Past this, a step stores only its best and worst episodes and a sample.", ge=0
+    )
     eval_steps: int = _setting(
         0, "Play validation problems every so many steps, and at the last; 0 never.", ge=0
     )
@@ -217,6 +235,24 @@ class Settings(PlaySettings):
             raise ValueError("With max_steps 0 and no warm_start there is nothing to train")
         return self
 
+    @field_validator("max_time")
+    @classmethod
+    def _duration(cls, value: str | None) -> str | None:
+        if value is not None and not re.fullmatch(f"(?:{_SPAN} ?)+", value):
+            raise ValueError("It must be numbers with d, h, m or s after them, as in 8h or 1h30m")
+        return value
+
+    @property
+    def max_seconds(self) -> float | None:
+        spans = re.findall(_SPAN, self.max_time or "")
+        return sum(float(number) * _SECONDS[unit] for number, unit in spans) if spans else None
+
+    @property
+    def stored(self) -> dict[str, Any]:
+        """As a run's config.yaml has them, which must not resume a run when it is used to start one."""
+        own = self.model_dump(mode="json", exclude={"resume_from_checkpoint", "dry_run"})
+        return own | {"learning_rate": self.rate}
+
     @property
     def rate(self) -> float:
         return self.learning_rate or (3e-4 if self.use_peft else 1.5e-5)
@@ -247,13 +283,6 @@ def resolve(kind: type[Kind], *layers: Mapping[str, Any]) -> tuple[Task, Kind]:
         return task, kind.model_validate(values)
     except ValidationError as error:
         raise TextEnvError(" ".join(map(_describe, error.errors()))) from None
-
-
-def portable(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A run's settings, for playing again. It may be on another machine, and its addresses not the user's."""
-    machine = "device", "dtype", "num_threads", "output_dir"
-    remote = "endpoint", "endpoint_model", "endpoint_key_variable", "judge_endpoint", "judge_key_variable"
-    return {key: value for key, value in config.items() if key not in machine + remote}
 
 
 def read_yaml(path: str | Path) -> dict[str, Any]:

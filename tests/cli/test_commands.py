@@ -124,10 +124,18 @@ def test_a_mistake_gives_one_message_before_any_weights_are_loaded(
     assert not Path("runs").exists()
 
 
-def test_several_processes_are_refused(capsys, monkeypatch):
-    monkeypatch.setenv("WORLD_SIZE", "2")
-    assert main(["train"]) == 2
-    assert "--num_processes 1" in capsys.readouterr().err
+@pytest.mark.parametrize(
+    ("variable", "value", "command", "cause"),
+    [
+        ("WORLD_SIZE", "2", "eval", "Only train runs in several processes"),
+        ("ACCELERATE_USE_FSDP", "true", "train", "cannot run under fsdp"),
+        ("ACCELERATE_USE_DEEPSPEED", "true", "train", "cannot run under deepspeed"),
+    ],
+)
+def test_a_launch_that_is_not_supported_is_refused(variable, value, command, cause, capsys, monkeypatch):
+    monkeypatch.setenv(variable, value)
+    assert main([command]) == 2
+    assert cause in capsys.readouterr().err
 
 
 def test_help_records_scripted_eval_and_wrong_values_need_no_torch():

@@ -18,7 +18,7 @@ def found(path, metrics=lambda step: {}, late_episode=None, **config):
         }
         episodes = [episode(), *[late_episode] * 3] if late_episode and step > 10 else None
         stored.add_step(run, step, episodes, **usual | metrics(step))
-        run.add_episodes(step_name(step, "validation"), [episode(0)])
+        stored.writer(run).add_episodes(step_name(step, "validation"), [episode(0)])
     findings = run.findings()
     assert all(finding.examples and run.episode(finding.examples[0]) for finding in findings)
     return findings

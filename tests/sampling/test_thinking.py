@@ -14,7 +14,7 @@ from text_env.models.passes import log_probabilities
 from text_env.sampling.model import Draft
 from text_env.sampling.watch import Watch
 from text_env.settings import Settings, resolve
-from text_env.training.job import build_trainer
+from text_env.training.building import build_trainer
 
 ROWS = [{"question": f"Question {number}.", "answer": 8} for number in range(20)]
 CALL = '<tool_call>\n{"name": "double", "arguments": {"number": 4}}\n</tool_call><|im_end|>'

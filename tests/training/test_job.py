@@ -88,7 +88,7 @@ def test_the_final_model_loads_without_us_and_can_be_trained_further(toy_model, 
 
 def test_the_run_folder_holds_what_the_contract_says(toy_model):
     run = train(tiny.task, model_name_or_path=toy_model, output_dir=Path("out"), lr_scheduler_type="linear")
-    names = {path.name for path in run.path.iterdir()}
+    names = {path.name for path in run.path.iterdir()} - {".lock"}
     assert names == {"config.yaml", "metrics.jsonl", "episodes", "checkpoints", "final", "summary.json"}
     assert run.config["format_version"] == 1
     assert run.config["versions"]["torch"] == torch.__version__

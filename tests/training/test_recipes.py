@@ -13,7 +13,7 @@ from text_env.cli.main import main
 from text_env.models.loading import ModelSource
 from text_env.runs.folder import Run
 from text_env.settings import Settings, read_yaml, resolve
-from text_env.training.job import build_trainer
+from text_env.training.building import build_trainer
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 CONFIGS = Path(__file__).parents[2] / "configs"

@@ -19,7 +19,7 @@ def check_window(trial: Trial) -> Iterator[Result]:
 
     task, settings = trial.task, trial.settings
     try:
-        source = ModelSource.open(settings.model_name_or_path)
+        source = ModelSource.open(settings.model_name_or_path, settings.trust_remote_code)
     except TextEnvError as error:
         if trial.has_model:
             raise

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..display import Display
+from ..settings import PlaySettings
 from .flags import Parser
 
 
@@ -12,9 +13,15 @@ def run(arguments: Sequence[str], about: str) -> None:
     parser.add_argument("run", type=Path, metavar="RUN", help="A run folder, or one of its checkpoints.")
     parser.add_argument("out", type=Path, metavar="OUT", help="A new folder.")
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="Of the weights. [float32]")
+    parser.add_settings(PlaySettings, only=["trust_remote_code"])
     flags = parser.parse(arguments)
 
     from ..export import export
 
-    export(flags["run"], flags["out"], flags.get("dtype", "float32"))
+    export(
+        flags["run"],
+        flags["out"],
+        flags.get("dtype", "float32"),
+        str(flags.get("trust_remote_code")).lower() == "true",
+    )
     Display().say(f"{flags['out']} holds the model. transformers loads it, and so does text_env.load_agent.")

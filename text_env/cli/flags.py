@@ -41,7 +41,7 @@ class Parser(argparse.ArgumentParser):
                 options = {"metavar": "|".join(get_args(hint))}
             elif any(get_origin(own) is list for own in get_args(hint)):
                 options = {"nargs": "+", "metavar": "NAME"}
-            elif {int, float} & set(get_args(hint)) or name in ("warm_start", "judge_model"):
+            elif {int, float} & set(get_args(hint)) or name in ("warm_start", "judge_model", "max_time"):
                 options["type"] = lambda text: None if text.lower() in ("none", "null") else text
             default = "" if field.default in (None, {}) else f" [{field.default}]"
             self.add_argument(f"--{name}", help=f"{field.description}{default}", **options)

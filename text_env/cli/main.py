@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from importlib import import_module
 from importlib.metadata import EntryPoints, entry_points, version
 
-from ..errors import TextEnvError, unknown
+from ..errors import Terminated, TextEnvError, unknown
+from ..processes import launched
 
 _COMMANDS = {
     "train": "Train a model on a task with PPO or GRPO.",
@@ -37,6 +38,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             print("\n".join(f"  {name:<9}{about}" for name, about in (_COMMANDS | more).items()))
         elif command == "--version":
             print(version("text-env"))
+        elif command != "train" and launched() > 1:
+            raise TextEnvError("Only train runs in several processes. Start this command without a launcher.")
         elif command in _COMMANDS:
             return import_module(f".{command}", __package__).run(rest, _COMMANDS[command]) or 0
         elif command in (plug_ins := _plug_ins()).names:
@@ -48,9 +51,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2
-    except KeyboardInterrupt:
+    except KeyboardInterrupt as interrupt:
         print("Interrupted.", file=sys.stderr)
-        return 130
+        return 143 if isinstance(interrupt, Terminated) else 130
     return 0
 
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 from ..display import Display
 from ..errors import TextEnvError
-from ..evaluation import stored_settings
 from ..replay import first_difference
 from ..runs.folder import Run
+from ..runs.stored_settings import stored_settings
 from ..settings import PlaySettings, resolve
 from .flags import Parser
 
@@ -20,7 +20,7 @@ def run(arguments: Sequence[str], about: str) -> int:
     folder, most = Run.open(flags.pop("run")), flags.pop("episodes", None)
     if most is not None and most < 1:
         raise TextEnvError("--episodes must be at least 1.")
-    task, settings = resolve(PlaySettings, stored_settings(folder, flags), flags)
+    task, settings = resolve(PlaySettings, stored_settings(folder, flags, judged=False), flags)
     display, episodes = Display(), 0
     for name in display.track(folder.names, len(folder.names), "Replaying", "files of episodes"):
         for entry in folder.entries(name)[:most]:

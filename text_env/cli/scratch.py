@@ -5,7 +5,7 @@ from pathlib import Path
 
 from ..display import Display
 from ..errors import TextEnvError
-from ..runs.folder import check_free
+from ..runs.writer import check_free
 from ..settings import PlaySettings, read_yaml, resolve
 from .flags import Parser
 

@@ -21,7 +21,7 @@ _PACK_TOKENS = 4096
 
 class LocalMarker:
     def __init__(self, rubric: Rubric, settings: PlaySettings) -> None:
-        source = ModelSource.open(str(settings.judge_model))
+        source = ModelSource.open(str(settings.judge_model), settings.trust_remote_code)
         device = machine.set_up(settings.device, settings.num_threads).device
         with torch.random.fork_rng([]):  # so that a judge changes no weight that the run draws
             model = source.load(settings.dtype, device, settings.load_in_4bit)

@@ -44,8 +44,6 @@ def episode_contexts(
                 f"Episode {index} is longer than the model's window of {policy.window} tokens."
             )
         episodes.append(contexts)
-    if not any(episodes):
-        raise TextEnvError("There is no token to train on: every response is empty or wholly masked.")
     return episodes
 
 

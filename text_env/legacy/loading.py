@@ -17,7 +17,7 @@ from transformers.utils.hub import cached_file
 from ..errors import TextEnvError
 from ..models.loading import quantisation
 from ..models.passes import Model
-from ..training.saving import VALUE_HEAD_FILE
+from ..training.checkpoints import VALUE_HEAD_FILE
 
 _HUB_OPTIONS = ("token", "revision", "cache_dir", "local_files_only", "subfolder")
 _OLD_PREFIX = "v_head.summary."

@@ -20,6 +20,7 @@ from ..errors import TextEnvError
 from ..models import machine
 from ..models.policy import Context, Policy
 from ..models.seq2seq import decoder_start, policy_of
+from ..processes import joined, launched
 from ..sampling.options import sampler_for
 from ..training.advantages import RunningMoments
 from ..training.kl import KLController, Reference
@@ -96,8 +97,12 @@ class PPOTrainer:
         self.current_device, self.current_step = self.accelerator.device, 0
         self.is_peft_model = config.is_peft_model = model.is_peft_model
         self.is_encoder_decoder = config.is_encoder_decoder = model.config.is_encoder_decoder
-        config.world_size, config.global_batch_size = 1, config.batch_size
-        config.global_backward_batch_size = config.backward_batch_size
+        self._processes = joined()
+        config.world_size = count = self._processes.count
+        config.global_batch_size = count * config.batch_size
+        config.global_backward_batch_size = (
+            count * config.mini_batch_size * config.gradient_accumulation_steps
+        )
         labels = {
             key: str(value) if not isinstance(value, int | float) else value
             for key, value in config.to_dict().items()
@@ -115,10 +120,12 @@ class PPOTrainer:
             trainable = [parameter for parameter in model.parameters() if parameter.requires_grad]
             optimizer = torch.optim.Adam(trainable, lr=config.learning_rate, fused=True)
         self.dataloader = None if dataset is None else self.prepare_dataloader(dataset, data_collator)
-        self.model, self.optimizer, self.dataloader, self.lr_scheduler = self.accelerator.prepare(
-            model, optimizer, self.dataloader, lr_scheduler, device_placement=[False, True, True, True]
+        self._processes.copy_from_main(own for own in model.parameters() if own.requires_grad)
+        self.model = self.accelerator.prepare_model(model, device_placement=False, evaluation_mode=True)
+        self.optimizer, self.dataloader, self.lr_scheduler = self.accelerator.prepare(
+            optimizer, self.dataloader, lr_scheduler
         )
-        self.is_distributed = False
+        self.is_distributed = count > 1
         self.kl_ctl = KLController(
             config.init_kl_coef, config.target if config.adap_kl_ctrl else None, config.horizon
         )
@@ -206,10 +213,22 @@ class PPOTrainer:
     ) -> dict[str, Any]:
         """Run PPO's epochs on one batch, and return its statistics. Tokens with mask 0 are not trained."""
         config, clock = self.config, [time.perf_counter()]
-        episodes = batch.episode_contexts(self._policy, queries, responses, response_masks, config.batch_size)
-        scores_B = credit.scaled_scores(batch.checked_scores(scores, config.batch_size), self.running, config)
+        processes, size = self._processes, config.batch_size
+        # From here on every process has the whole batch, as if one had been given it.
+        episodes = processes.gather(
+            lambda: batch.episode_contexts(self._policy, queries, responses, response_masks, size)
+        )
+        if not any(episodes):
+            raise TextEnvError("There is no token to train on: every response is empty or wholly masked.")
+        given_B = torch.cat(processes.gather(lambda: [batch.checked_scores(scores, size)]))
+        scores_B = credit.scaled_scores(given_B, self.running, config)
         contexts = [context for own in episodes for context in own]
-        logprobs_T, values_T, reference_T, kls_T = self._measure(contexts)
+        measured = processes.gather(
+            lambda: [self._measure(own)] if (own := processes.share(contexts)) else []
+        )
+        logprobs_T, values_T, reference_T, kls_T = (
+            torch.cat(own).to(self.current_device) for own in zip(*measured, strict=True)
+        )
         clock.append(time.perf_counter())
         penalties_T = -self.kl_ctl.value * kls_T
         clock.append(time.perf_counter())
@@ -224,8 +243,15 @@ class PPOTrainer:
         trained = [list(islice(examples, len(own))) for own in episodes if own]
         clock.append(time.perf_counter())
 
-        update = Update(self._policy, self.optimizer, self.accelerator, _update_options(config))
-        reports = update(trained, seed=int(torch.randint(2**62, ())))
+        update = Update(
+            self._policy,
+            self.optimizer,
+            self.accelerator,
+            _update_options(config, processes.count),
+            processes,
+        )
+        seed = int(torch.randint(2**62, ()))
+        reports = update(trained, seed=processes.on_main(lambda: seed))
         if skipped := sum(not report.applied for report in reports):
             why = "a mean ratio above `ratio_threshold`, or a gradient that was not finite"
             warnings.warn(f"{skipped} of {len(reports)} minibatches were skipped, for {why}.", stacklevel=2)
@@ -244,7 +270,7 @@ class PPOTrainer:
                 "as happens when responses are not plain samples at temperature 1: check top_k and min_length"
             )
             warnings.warn(f"The KL is negative ({result['objective/kl']:.2f}), {why}.", stacklevel=2)
-        self.kl_ctl.update(result["objective/kl"], config.batch_size)
+        self.kl_ctl.update(result["objective/kl"], len(episodes))
         if self.lr_scheduler is not None:
             self.lr_scheduler.step()
         if config.optimize_device_cache or config.optimize_cuda_cache:
@@ -259,7 +285,7 @@ class PPOTrainer:
         columns_to_log: Iterable[str] = ("query", "response"),
     ) -> None:
         """Send a step's statistics to the tracker that `log_with` names; wandb also gets the texts."""
-        rewards_B = torch.tensor([float(reward) for reward in rewards])
+        rewards_B = torch.tensor(self._processes.gather(lambda: map(float, rewards)))
         logs = {
             **stats,
             "env/reward_mean": rewards_B.mean().item(),
@@ -272,15 +298,18 @@ class PPOTrainer:
             columns = list(columns_to_log)
             if missing := [column for column in columns if column not in batch]:
                 raise TextEnvError(f"`batch` has no {missing[0]!r} to log. Its keys are: {', '.join(batch)}.")
-            rows = zip(*(batch[column] for column in columns), rewards_B.tolist(), strict=True)
+            rows = self._processes.gather(
+                lambda: zip(*(batch[own] for own in columns), map(float, rewards), strict=True)
+            )
             logs["game_log"] = wandb.Table(columns=[*columns, "reward"], data=list(map(list, rows)))
         self.current_step += 1
         self.accelerator.log(logs, step=None if self.config.log_with == "wandb" else self.current_step)
 
     def save_pretrained(self, save_directory: str | os.PathLike[str]) -> None:
         """Write the model or its adapter, the value head and the tokenizer."""
-        self.accelerator.unwrap_model(self.model).save_pretrained(save_directory)
-        self.tokenizer.save_pretrained(save_directory)
+        if self._processes.is_main:
+            self.accelerator.unwrap_model(self.model).save_pretrained(save_directory)
+            self.tokenizer.save_pretrained(save_directory)
 
     def _placed(self, model: ModelWithValueHead) -> ModelWithValueHead:
         """On the trainer's device, unless it was loaded with a device map."""
@@ -288,7 +317,7 @@ class PPOTrainer:
             model if getattr(model.pretrained_model, "hf_device_map", None) else model.to(self.current_device)
         )
 
-    def _measure(self, contexts: list[Context]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    def _measure(self, contexts: Sequence[Context]) -> tuple[Tensor, Tensor, Tensor, Tensor]:
         """For each action: its log-probability, its value, the reference's log-probability, and the KL."""
         self._policy.eval()
         self._reference.policy.eval()
@@ -300,7 +329,7 @@ class PPOTrainer:
                 kls_T = torch.cat(self._reference.exact_kl(self._policy, contexts, _PACK_TOKENS))
             else:
                 kls_T = credit.sampled_kl(logprobs_T - reference_T, self.config.kl_penalty)
-        return logprobs_T, values_T.to(logprobs_T), reference_T, kls_T
+        return logprobs_T.cpu(), values_T.to(logprobs_T).cpu(), reference_T.cpu(), kls_T.cpu()
 
 
 def _check_trainable(model: ModelWithValueHead) -> None:
@@ -316,20 +345,21 @@ def _check_trainable(model: ModelWithValueHead) -> None:
 
 
 def _accelerator(config: PPOConfig) -> Accelerator:
-    machine.refuse_several_processes()
-    if "ACCELERATE_MIXED_PRECISION" in os.environ and torch.get_num_threads() == 1:
-        torch.set_num_threads(machine.usable_cores())  # `accelerate launch` exports OMP_NUM_THREADS=1
+    if ("ACCELERATE_MIXED_PRECISION" in os.environ or launched() > 1) and torch.get_num_threads() == 1:
+        torch.set_num_threads(machine.own_cores())  # `accelerate launch` exports OMP_NUM_THREADS=1
     project = ProjectConfiguration(**config.project_kwargs)
-    accelerator = Accelerator(log_with=config.log_with, project_config=project, **config.accelerator_kwargs)
+    accelerator = machine.accelerator(
+        log_with=config.log_with, project_config=project, **config.accelerator_kwargs
+    )
     if config.log_with and not accelerator.log_with:
         raise TextEnvError(f"log_with='{config.log_with}' needs that package: pip install {config.log_with}")
     return accelerator
 
 
-def _update_options(config: PPOConfig) -> UpdateOptions:
+def _update_options(config: PPOConfig, processes: int) -> UpdateOptions:
     return UpdateOptions(
         # Packing bounds the memory, so accumulated minibatches are simply one larger one.
-        mini_batch_size=config.mini_batch_size * config.gradient_accumulation_steps,
+        mini_batch_size=config.mini_batch_size * config.gradient_accumulation_steps * processes,
         ppo_epochs=config.ppo_epochs,
         temperature=1.0,
         cliprange=config.cliprange,

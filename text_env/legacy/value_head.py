@@ -15,7 +15,7 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from ..errors import TextEnvError
 from ..models.passes import Model
-from ..training.saving import VALUE_HEAD_FILE
+from ..training.checkpoints import VALUE_HEAD_FILE
 from .loading import hub_options, load_model, saved_value_head
 
 Module = TypeVar("Module", bound=nn.Module)

@@ -31,9 +31,11 @@ class ModelSource:
     """Where the weights are. It differs from `name` for an adapter."""
     config: Any
     tokenizer: Any
+    trusted: bool = False
+    """Whether code that comes with the model may run."""
 
     @classmethod
-    def open(cls, name: str) -> "ModelSource":
+    def open(cls, name: str, trusted: bool = False) -> "ModelSource":
         with _loading(name):
             is_adapter = find_adapter_config_file(name) is not None
             base = str(PeftConfig.from_pretrained(name).base_model_name_or_path) if is_adapter else name
@@ -41,18 +43,21 @@ class ModelSource:
                 raise FileNotFoundError(
                     f"its base model is no longer in {base}; correct that in its adapter_config.json"
                 )
-            config = AutoConfig.from_pretrained(base, trust_remote_code=False)
+            config = AutoConfig.from_pretrained(base, trust_remote_code=trusted)
             has_tokenizer = not is_adapter or Path(name, "tokenizer_config.json").exists()
             tokenizer = AutoTokenizer.from_pretrained(
-                name if has_tokenizer else base, trust_remote_code=False
+                name if has_tokenizer else base, trust_remote_code=trusted
             )
         # BERT and its kin have a causal class too, but attend both ways unless they were made as decoders.
         is_encoder = not getattr(config, "is_decoder", True) and hasattr(config, "type_vocab_size")
-        if config.is_encoder_decoder or is_encoder or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
+        causal = type(config) in MODEL_FOR_CAUSAL_LM_MAPPING or "AutoModelForCausalLM" in getattr(
+            config, "auto_map", ()
+        )
+        if config.is_encoder_decoder or is_encoder or not causal:
             raise TextEnvError(f"'{name}' is a {config.model_type} model, not a causal language model.")
         if not tokenizer.encode("a", add_special_tokens=False):
             raise TextEnvError(f"'{name}' has no tokenizer files. Save the tokenizer beside the model.")
-        return cls(name, base, config, tokenizer)
+        return cls(name, base, config, tokenizer, trusted)
 
     @property
     def is_adapter(self) -> bool:
@@ -65,7 +70,7 @@ class ModelSource:
         if dtype == "auto":
             native = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
             dtype = "bfloat16" if native else "float32"
-        options: dict[str, Any] = {"dtype": getattr(torch, dtype), "trust_remote_code": False}
+        options: dict[str, Any] = {"dtype": getattr(torch, dtype), "trust_remote_code": self.trusted}
         if in_4bit:
             bits = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
             config = quantisation(load_in_4bit=True, bnb_4bit_compute_dtype=options["dtype"], **bits)

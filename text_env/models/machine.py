@@ -1,35 +1,73 @@
-"""The device and the threads to run on."""
+"""The device, the threads and the processes to run on."""
 
 import os
+import sys
+from typing import Any
 
 import psutil
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, InitProcessGroupKwargs
 
 from ..errors import TextEnvError
+from ..processes import PATIENCE, launched
 
-
-def refuse_several_processes() -> None:
-    if (processes := int(os.environ.get("WORLD_SIZE", 1))) > 1:
-        raise TextEnvError(
-            f"text-env runs in one process, but {processes} were launched. "
-            "Pass --num_processes 1 to accelerate launch."
-        )
+_SHARDED = "FSDP", "DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG"
 
 
 def set_up(device: str, num_threads: int | None) -> Accelerator:
-    refuse_several_processes()
     available = {"cpu": True, "cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
     if device == "auto":
-        device = "cuda" if available["cuda"] else "cpu"
+        device = "cuda" if available["cuda"] and not _is_set("ACCELERATE_USE_CPU") else "cpu"
     if not available[device]:
         raise TextEnvError(f"--device is {device}, but torch finds no such device here.")
+    made = accelerator(cpu=device == "cpu")
     # Always set, because `accelerate launch` exports OMP_NUM_THREADS=1.
-    torch.set_num_threads(num_threads or usable_cores())
-    return Accelerator(cpu=device == "cpu")
+    torch.set_num_threads(num_threads or own_cores())
+    return made
+
+
+def accelerator(**options: Any) -> Accelerator:
+    """For data parallelism only, in which each process holds the whole model."""
+    for name in _SHARDED:
+        if (
+            _is_set(f"ACCELERATE_USE_{name}")
+            or options.get(f"{name.lower()}_plugin")
+            or options.get(name.lower())
+        ):
+            raise TextEnvError(
+                f"text-env keeps the whole model in each process, and cannot run under {name.lower()}. "
+                "Launch it with configs/accelerate-one-machine.yaml; --load_in_4bit fits a larger model."
+            )
+    if launched() > 1:
+        options.setdefault("cpu", not torch.cuda.is_available())
+        options.setdefault("kwargs_handlers", [InitProcessGroupKwargs(backend=None, timeout=PATIENCE)])
+    made = Accelerator(**options)
+    if made.num_processes != launched():
+        raise TextEnvError(
+            f"{launched()} processes were launched, but they cannot share work on {made.device}."
+        )
+    return made
 
 
 def usable_cores() -> int:
     """Physical cores, or fewer where the process is pinned, as under a cluster's scheduler."""
     cores: int = psutil.cpu_count(logical=False) or 1
     return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
+
+
+def own_cores() -> int:
+    """This process's share of them."""
+    return max(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has held."""
+    if sys.platform == "win32":
+        return int(psutil.Process().memory_info().peak_wset)
+    import resource
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+
+
+def _is_set(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes")

@@ -1,6 +1,7 @@
 """A stored episode in brief: enough to list, sort and filter it, without parsing its tokens."""
 
 import json
+import math
 from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
@@ -46,6 +47,12 @@ class Entry:
 
 def step_name(step: int, kind: str = "step") -> str:
     return f"{kind}-{step:06d}"
+
+
+def step_of(name: str) -> float:
+    """Where a file of episodes comes in a run. What has no step comes last, as `after` does."""
+    step = name.rpartition("-")[2]
+    return {"before": -2, "warm": -1}.get(name, int(step) if step.isdecimal() else math.inf)
 
 
 def brief(line: bytes) -> tuple[Problem | None, float | None, str, int, CallCounts]:

@@ -10,9 +10,12 @@ from ..errors import TextEnvError
 Value = TypeVar("Value")
 
 
-def append(path: Path, records: Iterable[Mapping[str, Any]]) -> None:
-    with path.open("a", encoding="utf-8", newline="\n") as file:
-        file.writelines(json.dumps(record, separators=(",", ":")) + "\n" for record in records)
+def append(path: Path, records: Iterable[Mapping[str, Any]]) -> int:
+    """Returns the bytes written."""
+    with path.open("ab") as file:
+        return sum(
+            file.write(json.dumps(record, separators=(",", ":")).encode() + b"\n") for record in records
+        )
 
 
 def read(path: Path, parse: Callable[[bytes], Value], start: int = 0) -> Iterator[tuple[int, Value]]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from statistics import fmean
 
 from ..episode import Episode, Problem
@@ -26,7 +27,8 @@ class Progress:
     episodes: int = 0
     """Scored in this phase, at its own levels."""
     recent: list[float] = field(default_factory=list)
-    drawn: int = 0
+    drawn: dict[str, int] = field(default_factory=dict)
+    """Problems so far, by level; under "" with no phases."""
 
 
 class Curriculum:
@@ -44,16 +46,26 @@ class Curriculum:
 
     def draw(self) -> Problem:
         if not self.phases:
-            return next(self._streams[None])
+            return self._next(None)
         progress, settings = self.progress, self._settings
-        progress.drawn += 1
+        number = sum(progress.drawn.values()) + 1
         levels = self.phases[progress.phase].levels
         earlier = [
             own for phase in self.phases[: progress.phase] for own in phase.levels if own not in levels
         ]
-        if earlier and keyed_uniform(settings.seed, "review", progress.drawn) < settings.curriculum_review:
+        if earlier and keyed_uniform(settings.seed, "review", number) < settings.curriculum_review:
             levels = earlier
-        return next(self._streams[levels[keyed_seed(settings.seed, "level", progress.drawn) % len(levels)]])
+        return self._next(levels[keyed_seed(settings.seed, "level", number) % len(levels)])
+
+    def restore(self, progress: Progress) -> None:
+        """For a curriculum that has drawn nothing yet."""
+        self.progress = progress
+        for level, stream in self._streams.items():
+            self._streams[level] = islice(stream, progress.drawn.get(level or "", 0), None)
+
+    def _next(self, level: str | None) -> Problem:
+        self.progress.drawn[level or ""] = self.progress.drawn.get(level or "", 0) + 1
+        return next(self._streams[level])
 
     def record(self, episodes: Sequence[Episode]) -> dict[str, float | None]:
         """Count a step's episodes, and move on if they have earned it. Returns the step's metrics."""

@@ -1,5 +1,6 @@
 """The episodes that a warm start imitates, played through the real loop in the run's own dialect."""
 
+import time
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
@@ -31,6 +32,7 @@ class Lesson:
     tally: Tally
     example: Episode
     left_out: int
+    seconds: float
 
 
 class Demonstrations:
@@ -81,7 +83,7 @@ class Demonstrations:
 
     def lesson(self, played: Iterable[Episode | None]) -> Lesson:
         """Keep of each episode only what training needs."""
-        contexts, tally = [], Tally()
+        contexts, tally, started = [], Tally(), time.perf_counter()
         for example in filter(None, played):
             contexts.append(contexts_of(example))
             tally.add(example)
@@ -90,7 +92,7 @@ class Demonstrations:
                 f"None of the {len(self)} episodes of --warm_start {self._source} can be imitated: "
                 f"{'; '.join(f'{count} {why}' for why, count in self._faults.most_common())}."
             )
-        return Lesson(contexts, tally, example, len(self) - len(contexts))
+        return Lesson(contexts, tally, example, len(self) - len(contexts), time.perf_counter() - started)
 
     def _fault(self, episode: Episode, stored: Episode | None) -> str | None:
         if any(history.truncated for history in episode.histories) and episode.end != "max_turns":

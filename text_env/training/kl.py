@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..models.policy import Context, Policy
+from . import signals
 
 
 @dataclass
@@ -35,13 +36,17 @@ class Reference:
     def __init__(self, policy: Policy, adapter_off: bool) -> None:
         self.policy = policy
         self.active = policy.model.disable_adapter if adapter_off else nullcontext
+        self.frozen: dict[str, Tensor] = {}
 
     @classmethod
     def snapshot(cls, policy: Policy) -> Self:
         """The policy as it is now. Only trainable weights are copied, so under LoRA that is the adapter."""
         reference = cls(policy, adapter_off=False)
-        frozen = [(own, own.detach().clone()) for own in policy.model.parameters() if own.requires_grad]
-        reference.active = partial(_swapped, frozen)
+        trainable = {name: own for name, own in policy.model.named_parameters() if own.requires_grad}
+        reference.frozen = {name: own.detach().clone() for name, own in trainable.items()}
+        reference.active = partial(
+            _swapped, [(trainable[name], own) for name, own in reference.frozen.items()]
+        )
         return reference
 
     def logprobs(self, contexts: Sequence[Context], temperature: float, pack_tokens: int) -> list[Tensor]:
@@ -70,12 +75,18 @@ class Reference:
 def _swapped(pairs: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
     """Exchange each pair's contents for a while. Nothing is copied."""
 
-    def swap() -> None:
-        for first, second in pairs:
-            first.data, second.data = second.data, first.data
+    swapped = False
 
-    swap()
+    def swap() -> None:
+        nonlocal swapped
+        with signals.deferred():  # half swapped, the weights would be saved as a mixture
+            for first, second in pairs:
+                first.data, second.data = second.data, first.data
+            swapped = not swapped
+
     try:
+        swap()
         yield
     finally:
-        swap()
+        if swapped:
+            swap()

@@ -39,7 +39,7 @@ def reporting(
             numbers = {key: value for key, value in metrics.items() if value is not None and key != "step"}
             due = step in (1, settings.max_steps) or step % max(settings.max_steps // _SAMPLINGS, 1) == 0
             for tracker in trackers:
-                samples = {"transcripts": _samples(tracker.name, step, episodes)} if due else {}
+                samples = {"transcripts": _samples(tracker.name, step, episodes)} if due and episodes else {}
                 tracker.log(numbers | samples, step=step)
 
         yield report

@@ -1,14 +1,17 @@
 """One RL step: play a batch of problems, assign credit, update."""
 
 import time
-from dataclasses import fields, replace
-from functools import cached_property
+from collections.abc import Mapping
+from copy import deepcopy
+from dataclasses import asdict, fields, replace
+from functools import cached_property, partial
 from itertools import islice
 from statistics import fmean
 from typing import Any
 
 import torch
 from accelerate import Accelerator
+from torch import Tensor
 
 from ..actor import Actor
 from ..episode import Episode, Problem
@@ -17,8 +20,9 @@ from ..models.policy import Policy
 from ..seeds import keyed_seed
 from ..settings import Settings
 from . import credit, groups
+from .advantages import RunningMoments
 from .bank import Bank
-from .curriculum import Curriculum
+from .curriculum import Curriculum, Progress
 from .kl import KLController, Reference
 from .metrics import episode_metrics, update_metrics
 from .update import Update, UpdateOptions
@@ -43,13 +47,17 @@ class Trainer:
         self._bank = task.writer and Bank(task.writer, task.bank_size, self.curriculum.draw)
         self.accelerator = accelerator
         self._empty_steps = 0
-        trainable = [parameter for parameter in policy.parameters() if parameter.requires_grad]
-        optimizer = torch.optim.Adam(trainable, lr=settings.rate, fused=True)
+        self.trainable = {name: own for name, own in policy.named_parameters() if own.requires_grad}
+        actor.processes.copy_from_main(self.trainable.values())
+        self.optimizer = torch.optim.Adam(self.trainable.values(), lr=settings.rate, fused=True)
         options = UpdateOptions(**settings.model_dump(include={f.name for f in fields(UpdateOptions)}))
         if settings.algorithm == "grpo":
             options = replace(options, vf_coef=0)
-        prepared, optimizer = accelerator.prepare(policy, optimizer)
-        self.update = Update(prepared, optimizer, accelerator, options)
+        # In evaluation mode accelerate adds mixed precision, and no wrapper that would want equal batches.
+        prepared = accelerator.prepare_model(policy, device_placement=False, evaluation_mode=True)
+        self.update = Update(
+            prepared, accelerator.prepare(self.optimizer), accelerator, options, actor.processes
+        )
 
     @cached_property
     def reference(self) -> Reference | None:
@@ -62,26 +70,72 @@ class Trainer:
 
     def step(self) -> tuple[list[Episode], dict[str, Any]]:
         """The episodes that were played, and the step's metrics."""
-        step, started = self.steps_done + 1, time.perf_counter()
+        started = time.perf_counter()
+        episodes = self.play()
+        return episodes, self.finish_step(episodes, time.perf_counter() - started)
+
+    def play(self) -> list[Episode]:
+        """A step's first half, in which no weight moves."""
         drawn = self._draw(self.settings.batch_size // self._group_size)
         problems = [problem for problem in drawn for _ in range(self._group_size)]
         with self.accelerator.autocast():
-            episodes = list(self.actor.play(problems, noise=step))
-        played = time.perf_counter()
-        learnt = self.learn(episodes)
-        learnt |= self.curriculum.record(episodes)
+            return list(self.actor.play(problems, noise=self.steps_done + 1))
+
+    def finish_step(self, episodes: list[Episode], played_for: float) -> dict[str, Any]:
+        started = time.perf_counter()
+        learnt = self.learn(episodes) | self.curriculum.record(episodes)
         if self._bank:
-            learnt["bank/unwritten"] = fmean(problem.text is None for problem in drawn)
-        self.steps_done = step
-        times = {"time/rollout": played - started, "time/update": time.perf_counter() - played}
-        return episodes, {"step": step} | episode_metrics(episodes) | learnt | times
+            learnt["bank/unwritten"] = fmean(not (e.problem and e.problem.text) for e in episodes)
+        self.steps_done += 1
+        times = {"time/rollout": played_for, "time/update": time.perf_counter() - started}
+        return {"step": self.steps_done} | episode_metrics(episodes) | learnt | times
+
+    def state(self) -> dict[str, Any]:
+        """All but the tensors, as plain data. Noise and the schedule follow from the step."""
+        scaler = self.accelerator.scaler
+        return {
+            "steps_done": self.steps_done,
+            "empty_steps": self._empty_steps,
+            "unchanged_adapter": self._unchanged_adapter,
+            "kl": {"first": self.settings.kl_coef, "now": self.kl.value},
+            "returns": [asdict(moments) for moments in self.returns.stages],
+            "curriculum": asdict(self.curriculum.progress),
+            "scaler": scaler and scaler.state_dict(),
+        }
+
+    def tensors(self) -> dict[str, Tensor]:
+        """The optimiser's state and the reference's weights, by name."""
+        kept = {
+            f"{key}/{name}": value
+            for name, own in self.trainable.items()
+            for key, value in self.optimizer.state.get(own, {}).items()
+        }
+        frozen = self.reference.frozen if self.steps_done and self.reference else {}
+        return kept | {f"reference/{name}": own for name, own in frozen.items()}
+
+    def restore(self, state: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+        self.steps_done, self._empty_steps = state["steps_done"], state["empty_steps"]
+        self._unchanged_adapter = state["unchanged_adapter"]
+        if state["kl"]["first"] == self.settings.kl_coef:
+            self.kl.value = state["kl"]["now"]
+        self.returns = credit.Returns([RunningMoments(**own) for own in state["returns"]])
+        self.curriculum.restore(Progress(**deepcopy(state["curriculum"])))
+        if self.accelerator.scaler and state["scaler"]:
+            self.accelerator.scaler.load_state_dict(state["scaler"])
+        for label, tensor in tensors.items():
+            key, _, name = label.partition("/")
+            if key != "reference":
+                own = self.trainable[name]
+                self.optimizer.state[own][key] = tensor.to(own.device, copy=True)
+            elif self.reference is not None:
+                self.reference.frozen[name].copy_(tensor)
 
     def learn(self, episodes: list[Episode]) -> dict[str, Any]:
         """Update on the episodes that have a score and a token to credit it to."""
         settings = self.settings
         usable = credit.trainable(episodes)
         self._empty_steps = 0 if usable else self._empty_steps + 1
-        if self._empty_steps == _MOST_EMPTY_STEPS:
+        if self._empty_steps >= _MOST_EMPTY_STEPS:
             reason = episodes[0].unscored or "its prompt fills the context"
             raise TextEnvError(
                 f"{_MOST_EMPTY_STEPS} steps in a row had no episode to train on. One reason: {reason}"
@@ -120,16 +174,17 @@ class Trainer:
         return metrics
 
     def _draw(self, count: int) -> list[Problem]:
-        if self._bank:
-            return self._bank.take(count, self.curriculum.progress.phase)
+        if bank := self._bank:  # what it has ready depends on timing, so one process decides for all
+            return self.actor.processes.on_main(lambda: bank.take(count, self.curriculum.progress.phase))
         return [self.curriculum.draw() for _ in range(count)]
 
     def _measure_kl(self, reference: Reference, episodes: list[Episode]) -> float:
-        contexts = [credit.contexts_of(episode) for episode in episodes]
-        flat = [context for own in contexts for context in own]
+        contexts, settings = [credit.contexts_of(episode) for episode in episodes], self.settings
+        own = self.actor.processes.share([context for listed in contexts for context in listed])
         with self.accelerator.autocast():
-            logprobs = iter(reference.logprobs(flat, self.settings.temperature, self.settings.pack_tokens))
+            measure = partial(reference.logprobs, own, settings.temperature, settings.pack_tokens)
+            logprobs = iter(self.actor.processes.gather(lambda: (part.cpu() for part in measure())))
         return fmean(
-            credit.record_kl(episode, torch.cat(list(islice(logprobs, len(own)))))
-            for episode, own in zip(episodes, contexts, strict=True)
+            credit.record_kl(episode, torch.cat(list(islice(logprobs, len(listed)))))
+            for episode, listed in zip(episodes, contexts, strict=True)
         )

@@ -2,7 +2,7 @@
 
 import math
 import random
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from ..errors import TextEnvError
 from ..models.policy import Context, Policy
+from ..processes import ALONE, Processes
 from . import losses
 
 
@@ -73,6 +74,7 @@ class Update:
     optimizer: torch.optim.Optimizer
     accelerator: Accelerator
     options: UpdateOptions
+    processes: Processes = ALONE
 
     def __call__(self, episodes: Sequence[Sequence[Example]], seed: int) -> list[Report]:
         """Train on episodes, each a list of its contexts. Returns a report for each minibatch."""
@@ -94,9 +96,16 @@ class Update:
         return reports
 
     def backward(self, minibatch: Sequence[Example]) -> Tokens:
-        """Accumulate the gradient of a minibatch's mean loss. How it is packed makes no difference."""
-        options, parts = self.options, []
+        """Accumulate the gradient of a minibatch's mean loss. Packing and sharing change nothing."""
         count = sum(len(example.context.actions) for example in minibatch)
+        own = self.processes.share(sorted(minibatch, key=lambda example: example.context.token_ids))
+        parts = self.processes.gather(lambda: self._backward(own, count))
+        self.processes.sum_gradients([own for own in self.policy.parameters() if own.requires_grad])
+        return Tokens(*map(torch.cat, zip(*parts, strict=True)))
+
+    def _backward(self, minibatch: Sequence[Example], count: int) -> Iterator[list[Tensor]]:
+        """Gives each pack's columns of `Tokens`."""
+        options = self.options
         for indices in self.policy.packs([example.context for example in minibatch], options.pack_tokens):
             pack = [minibatch[index] for index in indices]
             old_logprobs, old_values, advantages, returns = (
@@ -115,8 +124,7 @@ class Update:
 
             of_policy = logprobs - old_logprobs, entropies, advantages, policy_loss, clipped
             of_critic = values, old_values, returns, value_loss, value_clipped
-            parts.append([column.detach().to(logprobs) for column in (*of_policy, *of_critic)])
-        return Tokens(*map(torch.cat, zip(*parts, strict=True)))
+            yield [column.detach().to("cpu", logprobs.dtype) for column in (*of_policy, *of_critic)]
 
     def _apply(self, tokens: Tokens) -> Report:
         """Step the optimiser, unless the gradient is not finite or the policy has run away."""

@@ -1,0 +1,11 @@
+# Data parallel on several machines. Run this on each, with its own rank; num_processes counts them all.
+#   accelerate launch --config_file configs/accelerate-machines.yaml --num_processes 16 \
+#       --main_process_ip ADDRESS --machine_rank 0 ppo_train.py ...
+compute_environment: LOCAL_MACHINE
+distributed_type: MULTI_GPU
+num_machines: 2
+num_processes: 2
+main_process_port: 29500
+rdzv_backend: static
+same_network: true
+mixed_precision: "no"

@@ -1,0 +1,147 @@
+"""Real processes, over gloo on loopback."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+from contextlib import chdir
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests import resumable
+from tests.training import parallel
+from text_env import Run
+
+ROOT = Path(__file__).parents[2]
+ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        return str(free.getsockname()[1])
+
+
+def launch(folder, *commands):
+    """Each command's exit status and output."""
+    options = {
+        "cwd": folder,
+        "env": ENVIRONMENT,
+        "stdout": subprocess.PIPE,
+        "stderr": subprocess.STDOUT,
+        "text": True,
+    }
+    started = [subprocess.Popen([sys.executable, "-m", *map(str, own)], **options) for own in commands]
+    try:
+        outputs = [process.communicate(timeout=400)[0] for process in started]
+    finally:
+        for process in started:
+            process.terminate()
+    return [(process.returncode, output) for process, output in zip(started, outputs, strict=True)]
+
+
+@pytest.fixture(scope="module")
+def one(toy_model, tmp_path_factory):
+    with chdir(folder := tmp_path_factory.mktemp("one")):
+        parallel.everything(toy_model)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def two(toy_model, tmp_path_factory):
+    """Launched as two machines, so that no launcher stops the one process when the other dies."""
+    folder, address = (
+        tmp_path_factory.mktemp("two"),
+        ["--master_addr", "127.0.0.1", "--master_port", free_port()],
+    )
+    script = ["-m", "tests.training.parallel", toy_model, "everything", "dying"]
+    commands = (
+        ["torch.distributed.run", "--nnodes", 2, "--node_rank", rank, *address, *script] for rank in (0, 1)
+    )
+    for rank, (status, output) in enumerate(launch(folder, *commands)):
+        assert (folder / f"results-{rank}.json").exists(), output[-5000:]
+        (folder / f"output-{rank}").write_text(f"{status} {output}")
+    return folder
+
+
+def results(folder, rank=0):
+    return json.loads((folder / f"results-{rank}.json").read_text())
+
+
+def assert_same_weights(first, second, tolerance):
+    files = [file.name for file in first.glob("*.safetensors")]
+    assert len(files) == 2
+    for name in files:
+        torch.testing.assert_close(load_file(first / name), load_file(second / name), atol=tolerance, rtol=0)
+
+
+def assert_same_run(first, second):
+    assert first.names == second.names
+    for name in first.names:
+        tokens = (
+            [(e.problem, e.histories[0].token_ids) for e in run.episodes(name)] for run in (first, second)
+        )
+        assert next(tokens) == next(tokens)
+    norms = ([line.get("grad_norm", 0) for line in run.metrics] for run in (first, second))
+    assert next(norms) == pytest.approx(next(norms), rel=1e-3, abs=1e-6)
+    assert_same_weights(first.final, second.final, 1e-4)  # a step of Adam moves a weight by 2e-3
+
+
+@pytest.mark.parametrize("name", parallel.CASES)
+def test_two_processes_give_the_episodes_and_weights_of_one(one, two, name):
+    assert_same_run(Run.open(one / name), Run.open(two / name))
+
+
+def test_two_processes_resume_to_the_same_bits(two):
+    assert resumable.contents(two / "resumed") == resumable.contents(two / "unbroken")
+
+
+def test_only_the_first_process_shows_the_run(two):
+    assert "1 threads in each of 2 processes" in (two / "output-0").read_text()
+    assert "step 1/" not in (two / "output-1").read_text()
+
+
+@pytest.mark.parametrize("early_stopping", [False, True])
+def test_the_legacy_trainer_gives_the_weights_of_one_process_with_the_whole_batch(one, two, early_stopping):
+    assert_same_weights(one / f"legacy-{early_stopping}", two / f"legacy-{early_stopping}", 1e-5)
+    alone, first, second = (
+        own["legacy"][early_stopping] for own in (results(one), results(two), results(two, 1))
+    )
+    assert first["kl"] == second["kl"] == pytest.approx(alone["kl"], abs=1e-4)
+    assert first["tokens"] == alone["tokens"]
+    assert (first["tokens"] < 4 * 20) == early_stopping
+    assert sorted(first["seen"] + second["seen"]) == list(range(8))
+
+
+def test_an_error_in_one_process_is_raised_in_all_with_a_checkpoint(two):
+    assert results(two)["error"] == f"In process 1: {results(two, 1)['error']}"
+    assert "ZeroDivisionError" in results(two)["error"]
+    assert Run.open(two / "failed").checkpoints == [2]
+
+
+def test_the_death_of_one_process_ends_the_other_with_a_checkpoint(two):
+    output = (two / "output-0").read_text()
+    assert not output.startswith("0 ")
+    assert "Another process of this run has stopped" in output
+    assert Run.open(two / "died").checkpoints == [2]
+
+
+@pytest.mark.parametrize("machines", [1, 2])
+def test_the_shipped_accelerate_configs_launch_two_processes(one, toy_model, tmp_path, machines):
+    config = ROOT / "configs" / ["accelerate-one-machine.yaml", "accelerate-machines.yaml"][machines - 1]
+    launcher = ["accelerate.commands.launch", "--config_file", config, "--num_processes", 2]
+    launcher += ["--main_process_ip", "127.0.0.1", "--main_process_port", free_port()]
+    flags = (
+        f"--task {resumable.__file__} --model_name_or_path {toy_model} --algorithm grpo --use_peft "
+        "--output_dir run"
+    )
+    commands = (
+        [*launcher, "--machine_rank", rank, ROOT / "ppo_train.py", *flags.split()] for rank in range(machines)
+    )
+    ended = launch(tmp_path, *commands)
+    assert [status for status, _ in ended] == [0] * machines, ended[0][1][-5000:]
+    assert "in each of 2 processes" in ended[0][1]
+    assert_same_run(Run.open(one / "grpo"), Run.open(tmp_path / "run"))

@@ -1,0 +1,54 @@
+"""Files and folders that appear, and vanish, whole or not at all."""
+
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+_SUFFIX = ".partial"
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[Path]:
+    """Gives a hidden path to write a file or a folder at. It then takes the place of `path`."""
+    partial = path.with_name(f".{path.name}{_SUFFIX}")
+    _delete(partial)
+    try:
+        yield partial
+        for file in partial.rglob("*") if partial.is_dir() else [partial]:
+            if file.is_file():
+                flush(file)
+        if path.is_dir():
+            remove(path)
+        partial.replace(path)
+    finally:
+        _delete(partial)
+
+
+def flush(file: Path) -> None:
+    """To the disk itself, so that a power cut cannot leave a name with nothing behind it."""
+    with file.open("ab") as opened:
+        os.fsync(opened.fileno())
+
+
+def remove(folder: Path) -> None:
+    doomed = folder.with_name(f".{folder.name}.old{_SUFFIX}")
+    _delete(doomed)
+    _delete(folder.rename(doomed))
+
+
+def is_leftover(path: Path) -> bool:
+    return path.name.startswith(".") and path.name.endswith(_SUFFIX)
+
+
+def clear_leftovers(folder: Path) -> None:
+    for path in filter(is_leftover, folder.iterdir()):
+        _delete(path)
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir():
+        shutil.rmtree(path)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,125 @@
+"""Writing a run folder, which one live process at a time may do."""
+
+import json
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from importlib.metadata import version
+from itertools import count
+from pathlib import Path
+from typing import Any, Self
+
+import yaml
+from filelock import FileLock, Timeout
+
+from ..episode import Episode
+from ..errors import TextEnvError, explained
+from . import atomic, lines
+from .entries import step_name, step_of
+from .folder import FORMAT_VERSION, Run
+from .records import to_record
+
+_LIBRARIES = ("text-env", "torch", "transformers", "accelerate", "peft", "trl")
+_LOCK = ".lock"
+_SAMPLE = 2  # episodes of a step, beside the best and the worst, once the transcripts are at their limit
+
+
+class RunWriter:
+    """Holds the folder's lock until it is closed. The system frees the lock of a process that dies."""
+
+    def __init__(self, path: Path) -> None:
+        self.run = Run(path)
+        self._lock = FileLock(path / _LOCK, thread_local=False)
+        self._bytes = 0
+        try:
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            raise TextEnvError(
+                f"Another process is writing {path}. Stop it, or choose another folder."
+            ) from None
+        except OSError as error:
+            raise explained(error) or TextEnvError(f"Cannot write in {path}: {error.strerror}.") from None
+
+    @classmethod
+    def create(cls, output_dir: str | None, name: str, settings: Mapping[str, Any]) -> Self:
+        """Claim `output_dir`, or a new folder in `runs/`."""
+        stem = f"runs/{name}-{time.strftime('%Y%m%d-%H%M%S')}"
+        for attempt in count(1):
+            path = Path(output_dir or (stem if attempt == 1 else f"{stem}-{attempt}"))
+            try:
+                path.mkdir(parents=True, exist_ok=bool(output_dir))
+                break
+            except OSError as error:
+                if output_dir or not path.is_dir():
+                    raise TextEnvError(f"Cannot make the run folder {path}: {error.strerror}.") from None
+        writer = cls(path)
+        try:
+            check_free(str(path))
+            writer.write_config(settings)  # first, as it is what makes the folder a run
+            writer.rewind(None)
+        except BaseException:
+            writer.close()
+            raise
+        return writer
+
+    def close(self) -> None:
+        self._lock.release()
+
+    def write_config(self, settings: Mapping[str, Any]) -> None:
+        config = {"format_version": FORMAT_VERSION, "versions": versions(), **settings}
+        with atomic.writing(self.run.path / "config.yaml") as file:
+            file.write_text(
+                yaml.safe_dump(config | {"output_dir": str(self.run.path)}, sort_keys=False), "utf-8"
+            )
+
+    def rewind(self, step: int | None) -> bool:
+        """Drop what was logged after a step; with None, all. Returns whether that step's line is there."""
+        path = self.run.path
+        (path / "summary.json").unlink(missing_ok=True)
+        for folder in path, path / "episodes", path / "checkpoints":
+            folder.mkdir(exist_ok=True)
+            atomic.clear_leftovers(folder)
+        metrics = path / "metrics.jsonl"
+        metrics.touch()
+        kept = [line for line in metrics.read_bytes().splitlines(True)[: step or 0] if line.endswith(b"\n")]
+        with metrics.open("r+b") as file:
+            file.truncate(sum(map(len, kept)))
+        logged = len(kept) == step
+        for name in self.run.names:
+            unfinished = name == ("warm" if step == 0 else not logged and step_name(step or 0, "validation"))
+            if step is None or unfinished or step_of(name) > step:
+                self.run.file(name).unlink()
+        self._bytes = sum(self.run.file(name).stat().st_size for name in self.run.names)
+        return logged
+
+    def add_metrics(self, metrics: Mapping[str, Any]) -> None:
+        lines.append(self.run.path / "metrics.jsonl", [metrics])
+
+    def add_episodes(self, name: str, episodes: Iterable[Episode]) -> None:
+        self._bytes += lines.append(self.run.file(name), map(to_record, episodes))
+
+    def add_step(self, step: int, episodes: Sequence[Episode], most_bytes: float) -> int:
+        """Past the limit only the best, the worst and a sample are stored. Returns how many were."""
+        places: Iterable[int] = range(len(episodes))
+        if self._bytes >= most_bytes:
+            scored = sorted((e.score, at) for at, e in enumerate(episodes) if e.score is not None)
+            spread = (part * len(episodes) // _SAMPLE for part in range(_SAMPLE))  # their order is by chance
+            places = sorted({*(at for _, at in scored[:1] + scored[-1:]), *spread})
+        self.add_episodes(step_name(step), kept := [episodes[at] for at in places])
+        return len(kept)
+
+    def write_summary(self, summary: Mapping[str, Any]) -> None:
+        with atomic.writing(self.run.path / "summary.json") as file:
+            file.write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
+
+
+def versions() -> dict[str, str]:
+    return {library: version(library) for library in _LIBRARIES}
+
+
+def check_free(output_dir: str | None, flag: str = "--output_dir") -> None:
+    if not output_dir or not (path := Path(output_dir)).exists():
+        return
+    if path.is_file() or any(own.name != _LOCK and not atomic.is_leftover(own) for own in path.iterdir()):
+        resumable = flag == "--output_dir" and any(path.glob("checkpoints/*"))
+        hint = ", or continue it with --resume_from_checkpoint auto" * resumable
+        raise TextEnvError(f"{path} already exists, and nothing is overwritten. Choose another {flag}{hint}.")

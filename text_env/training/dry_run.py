@@ -1,0 +1,42 @@
+"""What a run would cost, from two steps that are thrown away."""
+
+import time
+
+import torch
+
+from ..display import Display, duration
+from ..episode import Reward
+from ..models import machine
+from ..settings import Settings
+from ..tasks.task import Task
+from .building import build_trainer
+
+_STEPS = 2  # the first pays for allocations that the rest reuse
+
+
+def dry_run(task: Task, settings: Settings) -> None:
+    trainer = build_trainer(task, settings)
+    processes = trainer.actor.processes
+    display = Display(quiet=not processes.is_main)
+    for _ in display.track(range(_STEPS), _STEPS, "A dry run", "steps"):
+        started = time.perf_counter()
+        episodes = trainer.play()
+        played = time.perf_counter()
+        for index, episode in enumerate(episodes):  # GRPO would skip groups whose scores are equal
+            episode.rewards.append(Reward("dry run", index % 2))
+        trainer.learn(episodes)
+        trainer.steps_done += 1
+        rollout, update = played - started, time.perf_counter() - played
+    on_gpu = trainer.accelerator.device.type == "cuda"
+    peaks = processes.gather(
+        lambda: [(machine.peak_memory(), torch.cuda.max_memory_reserved() if on_gpu else 0)]
+    )
+    memory, gpu = (max(column) / 1e9 for column in zip(*peaks, strict=True))
+    display.say(
+        f"A step takes {rollout + update:.2f} s: {rollout:.2f} s to play and {update:.2f} s to update."
+    )
+    display.say(f"{settings.max_steps} steps would take {duration(settings.max_steps * (rollout + update))}.")
+    display.say(f"Peak memory was {memory:.2f} GB a process{f', and {gpu:.2f} GB on its GPU' * on_gpu}.")
+    display.say(
+        "Evaluation and any warm start come on top, and episodes change in length as a model learns.", "dim"
+    )

@@ -1,0 +1,43 @@
+"""Ctrl-C and SIGTERM, which both interrupt a run unless it is in the middle of something that must end."""
+
+import signal
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from ..errors import Terminated
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    with _handled_by(_interrupt):
+        yield
+
+
+@contextmanager
+def deferred() -> Iterator[None]:
+    """A signal that comes inside is acted on at the end."""
+    received: list[int] = []
+    with _handled_by(lambda number, _: received.append(number)):
+        yield
+    if received:
+        signal.raise_signal(received[0])
+
+
+def _interrupt(number: int, _frame: Any) -> None:
+    # Launchers pass on a signal that the terminal has sent already. A second must not break off the saving.
+    for own in signal.SIGINT, signal.SIGTERM:
+        signal.signal(own, lambda *_: None)
+    raise Terminated if number == signal.SIGTERM else KeyboardInterrupt
+
+
+@contextmanager
+def _handled_by(handler: Callable[[int, Any], None]) -> Iterator[None]:
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, own in before.items():
+            signal.signal(number, own)
