@@ -16,8 +16,9 @@ test: .venv/installed-for-tests
 	$(BIN)/mypy
 	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
-benchmark: .venv/installed .venv-trl/installed
-	$(BIN)/python -m benchmarks.ppo_step --trl_python $(TRL_PYTHON) $(ARGS)
+benchmark: .venv/installed-for-tests .venv-trl/installed
+	$(BIN)/python -m benchmarks.speed --trl_python $(TRL_PYTHON) $(ARGS)
+	$(BIN)/python -m benchmarks.scaling
 
 oracle: .venv/installed .venv-trl/installed
 	$(BIN)/python -m benchmarks.trl_oracle --trl_python $(TRL_PYTHON) $(ARGS)

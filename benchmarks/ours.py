@@ -1,20 +1,70 @@
-"""text-env's side of `ppo_step`."""
+"""text-env's side of `speed`."""
 
 import json
 import sys
+import time
+import zlib
+from statistics import fmean
+from typing import Any
 
+import torch
+
+from text_env import Problem, Task
+from text_env.models import onednn
 from text_env.settings import Settings, resolve
 from text_env.training.building import build_trainer
+from text_env_tools import SimpleCalculatorTool
+from text_env_tools.calculator.task import right_number
 
-_FIGURES = {
-    "rollout": "time/rollout",
-    "update": "time/update",
-    "tokens": "tokens/model",
-    "reward": "reward/mean",
-}
+
+def calculate(expression: str) -> str:
+    """Work out an arithmetic expression.
+
+    Args:
+        expression: Numbers, brackets and the signs + - * /.
+    """
+    return str(SimpleCalculatorTool()(expression))
+
+
+def arbitrary(text: str) -> float:
+    """A reward that varies within every group, so that neither side can skip an update."""
+    return zlib.crc32(text.encode()) / 2**32
+
+
+def run(settings: dict[str, Any], prompt: str, questions: list[str], update: bool) -> list[dict[str, float]]:
+    rows = [{"question": own, "answer": calculate(own[len("What is ") : -1])} for own in questions]
+    task = Task(tools=[SimpleCalculatorTool()], data=rows, reward=right_number, prompt=prompt)
+    if settings.get("algorithm") == "grpo":
+        task = Task(
+            tools=[calculate], data=rows, reward=lambda e, _: arbitrary(e.turns[0].text), prompt=prompt
+        )
+    trainer = build_trainer(*resolve(Settings, settings | {"task": task}))
+    size, group = len(rows) // settings["max_steps"], settings.get("num_generations", 1)
+    operations, product, steps = [0], onednn.product, []
+
+    def counted(x: torch.Tensor, weight: torch.Tensor, bias: torch.Tensor | None = None) -> torch.Tensor:
+        operations[0] += 2 * x.numel() * weight.shape[0]
+        return product(x, weight, bias)
+
+    onednn.product = counted  # all but the smallest layers go through it, forwards and backwards
+    for first in range(0, len(rows), size):
+        problems = [Problem("train", row) for row in range(first, first + size) for _ in range(group)]
+        operations[0], started = 0, time.perf_counter()
+        episodes = list(trainer.actor.play(problems, noise=first))
+        played = time.perf_counter()
+        if update:
+            trainer.finish_step(episodes, played - started)
+        steps.append(
+            {
+                "rollout": played - started,
+                "update": time.perf_counter() - played,
+                "tokens": fmean(sum(episode.histories[0].mask) for episode in episodes),
+                "calls": fmean(len(episode.calls) for episode in episodes),
+                "operations": operations[0],
+            }
+        )
+    return steps
+
 
 if __name__ == "__main__":
-    task, settings = resolve(Settings, json.loads(sys.argv[1])["settings"])
-    trainer = build_trainer(task, settings)
-    steps = [trainer.step()[1] for _ in range(settings.max_steps)]
-    print(json.dumps([{name: step[key] for name, key in _FIGURES.items()} for step in steps]))
+    print(json.dumps(run(**json.loads(sys.argv[1]))))

@@ -1,4 +1,4 @@
-"""trl 0.11.4's side of `ppo_step`. It runs in that release's environment, where text-env is absent."""
+"""trl 0.11.4's side of `speed`. It runs in that release's environment, where text-env is absent."""
 
 import json
 import re
@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 _ARITHMETIC = Path(__file__).parents[1] / "tools" / "calculator" / "arithmetic.py"
 
 
-def run(settings: dict[str, Any], prompt: str, questions: list[str]) -> list[dict[str, float]]:
+def run(settings: dict[str, Any], prompt: str, questions: list[str], update: bool) -> list[dict[str, float]]:
     torch.set_num_threads(settings["num_threads"])
     calculator = runpy.run_path(str(_ARITHMETIC))["SimpleCalculatorTool"]()
 
@@ -33,7 +33,12 @@ def run(settings: dict[str, Any], prompt: str, questions: list[str]) -> list[dic
         init_kl_coef=settings["kl_coef"], target=settings["kl_target"], **{key: settings[key] for key in same}
     )
     trainer = trl.PPOTrainer(config, model, trl.create_reference_model(model), tokenizer)
-    sampling = {"do_sample": True, "top_k": 0, "pad_token_id": tokenizer.eos_token_id}
+    sampling = {
+        "do_sample": True,
+        "top_k": 0,
+        "temperature": settings["temperature"],
+        "pad_token_id": tokenizer.eos_token_id,
+    }
     environment = trl.TextEnvironment(
         model,
         tokenizer,
@@ -50,15 +55,16 @@ def run(settings: dict[str, Any], prompt: str, questions: list[str]) -> list[dic
         asked = questions[start : start + config.batch_size]
         model.eval()  # `step` leaves dropout on, which would slow the rollout and lengthen its episodes
         started = time.perf_counter()
-        queries, responses, masks, rewards, _ = environment.run(asked, asked=asked)
+        queries, responses, masks, rewards, histories = environment.run(asked, asked=asked)
         played = time.perf_counter()
-        trainer.step(queries, responses, rewards, masks)
+        if update:
+            trainer.step(queries, responses, rewards, masks)
         steps.append(
             {
                 "rollout": played - started,
                 "update": time.perf_counter() - played,
                 "tokens": torch.cat(masks).sum().item() / len(asked),
-                "reward": torch.stack(rewards).mean().item(),
+                "calls": sum(sum(own.system_spans) - 1 for own in histories) / len(asked),
             }
         )
     return steps

@@ -43,24 +43,8 @@ def test_the_tutorial_runs_from_its_first_file_to_its_last(in_tmp, capsys, monke
         words = line.split()
         assert main([*words, *less.get(words[0], "").split()]) == 0, capsys.readouterr()
 
-    assert (
-        main(
-            [
-                "eval",
-                "--run",
-                "runs/clinic",
-                "--temperature",
-                "0",
-                "--episodes",
-                "1",
-                "--output_dir",
-                "greedy",
-            ]
-        )
-        == 0
-    )
     monkeypatch.syspath_prepend(in_tmp)
-    used, stored = runpy.run_path("use.py")["episode"], next(Run.open("greedy").episodes("eval"))
+    used, stored = runpy.run_path("use.py")["episode"], next(Run.open("runs/greedy").episodes("eval"))
     assert used.calls
     assert (used.histories[0].token_ids, used.score) == (stored.histories[0].token_ids, stored.score)
 

@@ -59,7 +59,11 @@ def test_a_wrong_file_names_its_fault(tmp_path, content, cause):
         from_file(tmp_path, content)
 
 
-@pytest.mark.parametrize("recipe", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.name)
+@pytest.mark.parametrize(
+    "recipe",
+    sorted({*ROOT.glob("configs/*.yaml")} - {*ROOT.glob("configs/accelerate-*")}),
+    ids=lambda path: path.name,
+)
 def test_every_recipe_is_valid(recipe):
     assert resolve(Settings, read_yaml(recipe))[1] != resolve(Settings)[1]
 

@@ -183,7 +183,8 @@ class Display:
                 self.say(f"  {name}: {estimate(figure)}")
 
     def evaluation(self, result: Mapping[str, Any]) -> None:
-        fields = {"score": estimate(result), "over": _sample(result)}
+        fields = {"player": result["player"], "score": estimate(result)}
+        fields["over"] = f"{_sample(result)} of the {result['split']} split"
         for key in ("components", "metrics", "levels"):
             if result[key].keys() - {"reward"}:
                 fields[key] = ", ".join(f"{name} {value:.3f}" for name, value in result[key].items())
@@ -267,7 +268,10 @@ def _command(*arguments: str) -> str:
 
 def _sample(summary: Mapping[str, Any]) -> str:
     unscored = f" ({summary['unscored']} unscored)" if summary["unscored"] else ""
-    return f"{summary['episodes']} episodes{unscored} on {summary['problems']} problems"
+    episodes, problems = (
+        f"{summary[key]} {key[: -1 if summary[key] == 1 else None]}" for key in ("episodes", "problems")
+    )
+    return f"{episodes}{unscored} on {problems}"
 
 
 def _statistics(summary: Mapping[str, Any]) -> dict[str, str]:

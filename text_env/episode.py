@@ -42,7 +42,7 @@ class Call:
 
     name: str
     arguments: str | dict[str, Any] = ""
-    """The query as it was written, or the arguments by name."""
+    """By name, once a task's tool has been called with them. Else perhaps the query as it was written."""
     result: str | None = None
     """As the model saw it."""
     error: CallError | None = None

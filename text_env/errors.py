@@ -63,3 +63,13 @@ def explained(error: BaseException) -> TextEnvError | None:
     if isinstance(error, MemoryError) or "out of memory" in text or "can't allocate memory" in text:
         return TextEnvError("Out of memory. Lower --pack_tokens, --cache_tokens or --max_length, and resume.")
     return None
+
+
+@contextmanager
+def explaining() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        if (clear := explained(error)) is None or clear is error:
+            raise
+        raise clear from error

@@ -23,10 +23,15 @@ _SERVED_TOKENS = 1024  # a turn, beside its thinking; tasks' own limits are cut 
 
 
 def evaluate(
-    flags: Mapping[str, Any], run: str | None, policy: str | None, against: str | None, display: Display
+    flags: Mapping[str, Any],
+    run: str | None,
+    policy: str | None,
+    against: str | None,
+    display: Display,
+    recipe: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """The summary of one player and, with `against`, its paired difference from another."""
-    task, settings = _resolve(flags, run, policy)
+    task, settings = _resolve(flags, run, policy, recipe or {})
     check_free(settings.output_dir)
     first: Actor | str = settings.model_name_or_path
     if policy is not None:
@@ -43,49 +48,52 @@ def evaluate(
     second = None if against is None else _opponent(against, task, settings, run)
     judge = judge_for(task, settings)
 
-    def episodes_of(player: Actor | str) -> Iterator[Episode]:
+    def episodes_of(player: Actor | str, name: str) -> Iterator[Episode]:
         actor = _load(player, task, settings, display) if isinstance(player, str) else player
         return display.track(
-            replace(actor, judge=judge).evaluate(), settings.eval_episodes, "Evaluating", "episodes"
+            replace(actor, judge=judge).evaluate(), settings.eval_episodes, f"Evaluating {name}", "episodes"
         )
 
     with ExitStack() as stack:
+        name = first if isinstance(first, str) else str(policy or settings.endpoint_model)
         tally, writer = Tally(statistics=task.statistics), None
-        for episode in episodes_of(first):
+        for episode in episodes_of(first, name):
             tally.add(episode)
             if settings.output_dir and writer is None:  # late, so that a mistake leaves no folder behind
-                player = first if isinstance(first, str) else policy or settings.endpoint_model
                 config = settings.model_dump(mode="json") | {
-                    "model_name_or_path": player,
+                    "model_name_or_path": name,
                     "tools": task.tool_names,
                 }
                 writer = stack.enter_context(closing(RunWriter.create(settings.output_dir, "", config)))
             if writer:
                 writer.add_episodes("eval", [episode])
-        result = tally.summary()
+        result = {"player": name, "split": settings.eval_split} | tally.summary()
         if second is not None:
-            other = Tally.of(episodes_of(second), task.statistics)
+            other = Tally.of(episodes_of(second, str(against)), task.statistics)
             result |= {"against": {"name": against} | other.summary(), "difference": tally.difference(other)}
         if writer:
             writer.write_summary({"eval": result})
     return result
 
 
-def _resolve(flags: Mapping[str, Any], run: str | None, policy: str | None) -> tuple[Task, EvalSettings]:
+def _resolve(
+    flags: Mapping[str, Any], run: str | None, policy: str | None, recipe: Mapping[str, Any]
+) -> tuple[Task, EvalSettings]:
     players = (policy is not None) + ("model_name_or_path" in flags) + ("endpoint" in flags)
     if players > 1:
         raise TextEnvError(
             "Give only one of --policy, --model_name_or_path and --endpoint; --against compares two players."
         )
-    if run is None and not players:
+    if run is None and not players and "model_name_or_path" not in recipe:
         raise TextEnvError(
             "Say what to evaluate: --run DIR, --model_name_or_path MODEL, --policy NAME or --endpoint URL."
         )
-    stored = {} if run is None else stored_settings(Run.open(run), flags)
+    stored = {} if run is None else stored_settings(Run.open(run), {**recipe, **flags})
+    own = {key: value for key, value in recipe.items() if key != "output_dir"}
     if "endpoint" in flags:
         budget = str(flags.get("thinking_token_budget", stored.get("thinking_token_budget")))
         stored["max_new_tokens"] = _SERVED_TOKENS + (int(budget) if budget.isdecimal() else 0)
-    task, settings = resolve(EvalSettings, stored, flags)
+    task, settings = resolve(EvalSettings, stored, own, flags)
     if not settings.eval_episodes:
         if "eval_episodes" in flags:
             raise TextEnvError("--episodes must be at least 1.")

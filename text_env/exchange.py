@@ -59,6 +59,8 @@ def answer_turn(
             turn.calls.append(replace(call, result="Not run.", error="not_run"))
             continue
         outcome, error = _run(play, call, find)
+        if play.simulation and error in (None, "exception", "timeout"):  # the same in every dialect
+            call = replace(call, arguments=named(play.tools[call.name], call.arguments))
         turn.calls.append(replace(call, result=_shorten(outcome.text, most_characters), error=error))
     if not closed() and (added := play.after_turn(turn)) is not None:
         outcome, turn.note = added, _shorten(added.text, most_characters)

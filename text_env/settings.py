@@ -270,9 +270,7 @@ def resolve(kind: type[Kind], *layers: Mapping[str, Any]) -> tuple[Task, Kind]:
     if isinstance(reference, Task):
         given["task"] = None
     else:
-        # Absolute, so that the run can be evaluated from any folder.
-        reference = str(reference)
-        given["task"] = str(Path(reference).resolve()) if is_file(reference) else reference
+        reference, given["task"] = str(reference), _absolute(reference)
     task = load_task(reference, given["task_args"])
     values = {
         key: value for key, value in _merge([task.defaults, given], kind).items() if key in kind.model_fields
@@ -324,12 +322,19 @@ def _merge(layers: Any, kind: type[PlaySettings]) -> dict[str, Any]:
         if not isinstance(options, Mapping):
             raise TextEnvError(f"`task_args` must map options to values, but is {options!r}.")
         # Options that were meant for one task do not pass to another.
-        same_task = layer.get("task", merged.get("task")) == merged.get("task") or "task" not in merged
+        same_task = "task" not in merged or _absolute(layer.get("task", merged["task"])) == _absolute(
+            merged["task"]
+        )
         earlier, later = (own.get("chat_template_kwargs") for own in (merged, layer))
         if isinstance(earlier, Mapping) and isinstance(later, Mapping):
             layer = {**layer, "chat_template_kwargs": {**earlier, **later}}
         merged |= {**layer, "task_args": {**(merged["task_args"] if same_task else {}), **options}}
     return merged
+
+
+def _absolute(task: Any) -> Any:
+    """So that a run can be evaluated from any folder."""
+    return str(Path(task).resolve()) if isinstance(task, str | Path) and is_file(str(task)) else task
 
 
 def _describe(fault: Any) -> str:

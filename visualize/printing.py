@@ -23,10 +23,11 @@ def show(run: Run, flags: Namespace) -> None:
         if flags.filter is not None or flags.step not in (None, "before", "warm"):
             raise TextEnvError("--compare takes no --filter, and as its --step only before or warm.")
         return printer.compare(flags.step or "before", flags.compare)
+    step = step or ("eval" if run.names == ["eval"] else None)  # it has no steps to give an overview of
     count = flags.best or flags.worst
     names = (
         listing.training(run.names)
-        if step is None or (count and not flags.step)
+        if step is None or (count and not flags.step and step != "eval")
         else [listing.named(run, step)]
     )
     if step is None and not count and flags.filter is None:

@@ -53,6 +53,7 @@ def test_eval_of_a_run_repeats_its_own_figures_from_any_folder(toy_model, capsys
     assert {"episodes", "mean", "ci95", "components", "ends"} <= result.keys()
     assert result.pop("difference") == summary["difference"]
     assert result.pop("against") == summary["before"] | {"name": "start"}
+    assert (result.pop("player"), result.pop("split")) == ("final", "test")
     assert result == summary["after"] != summary["before"]
     assert evaluated(capsys, "--run", ".", "--against", ".", "--episodes", "9")["difference"] == {
         "pairs": 9,

@@ -94,3 +94,8 @@ def test_a_healthy_run_gets_none(tmp_path, metrics):
 
 def test_half_precision_is_allowed_its_larger_gap(tmp_path):
     assert found(tmp_path, lambda step: {"replay_gap": 0.05}, dtype="bfloat16") == []
+
+
+@pytest.mark.parametrize(("equal", "kinds"), [(15, ["equal_groups"]), (8, [])])
+def test_groups_that_are_nearly_all_equal_are_pointed_out(tmp_path, equal, kinds):
+    assert [own.kind for own in found(tmp_path, lambda step: {"groups": 16, "groups/equal": equal})] == kinds

@@ -11,7 +11,9 @@ pytestmark = pytest.mark.usefixtures("in_tmp")
 def by_place(*scores):
     """A task whose episodes get these scores in turn, however they are played."""
     queue = iter(scores)
-    return scored_by(lambda self, episode: next(queue))
+    task = scored_by(lambda self, episode: next(queue))
+    task.defaults["tool_concurrency"] = 1
+    return task
 
 
 def test_a_tiny_model_learns_to_call_a_tool_and_use_its_result(toy_model):

@@ -12,10 +12,10 @@ import pytest
 
 from tests import resumable, tiny
 from tests.resumable import contents
-from text_env import Run, TextEnvError, load_agent, train
+from text_env import Run, Task, TextEnvError, load_agent, train
 from text_env.cli.main import main
 from text_env.runs.writer import RunWriter
-from text_env.training import checkpoints, job
+from text_env.training import checkpoints, loop, undo
 from text_env.training.update import Update
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
@@ -62,10 +62,10 @@ def run(model, folder="run", **settings):
 @pytest.mark.parametrize(
     ("owner", "name", "number"),
     [
-        (job.Job, "_validate", 2),
+        (loop.Loop, "_validate", 2),
         (Update, "_apply", 15),
         (RunWriter, "add_metrics", 5),
-        (job.Job, "_train", 1),
+        (loop.Loop, "train", 1),
     ],
     ids=["validating", "updating", "logging", "ending"],
 )
@@ -84,7 +84,7 @@ def test_sigterm_takes_back_a_half_done_update_or_finishes_one_too_large_to_copy
     toy_model, largest, saved, monkeypatch, capsys
 ):
     whole = contents(run(toy_model, "whole").path)
-    monkeypatch.setattr(job, "LARGEST", largest)
+    monkeypatch.setattr(undo, "LARGEST", largest)
     at_call(monkeypatch, Update, "_apply", 14, sending(signal.SIGTERM))
     command = f"train --task {resumable.__file__} --model_name_or_path {toy_model} --output_dir run"
     command += " --resume_from_checkpoint auto"
@@ -122,7 +122,7 @@ def test_a_full_disk_or_memory_is_a_message_and_loses_nothing(
     toy_model, owner, name, number, error, cause, largest, monkeypatch
 ):
     whole = contents(run(toy_model, "whole").path)
-    monkeypatch.setattr(job, "LARGEST", largest)
+    monkeypatch.setattr(undo, "LARGEST", largest)
     at_call(monkeypatch, owner, name, number, raising(error))
     with pytest.raises(TextEnvError, match=cause):
         run(toy_model, save_steps=2)
@@ -146,7 +146,7 @@ def test_a_write_that_the_system_refuses_for_lack_of_space_is_that_message(toy_m
 
 def test_max_time_stops_evaluates_and_saves_and_the_run_goes_on_later(toy_model, monkeypatch, capsys):
     whole, clock = contents(run(toy_model, "whole").path), [0.0]
-    monkeypatch.setattr(job.time, "monotonic", lambda: clock[0])
+    monkeypatch.setattr(loop.time, "monotonic", lambda: clock[0])
     at_call(monkeypatch, RunWriter, "add_metrics", 2, lambda: clock.insert(0, 5401.0))
     stopped = run(toy_model, max_time="1h30m")
     assert (stopped.summary["steps"], "after" in stopped.summary, stopped.final.is_dir()) == (2, True, True)
@@ -171,7 +171,7 @@ def test_checkpoints_fall_due_by_time_and_pruning_keeps_the_latest_and_the_best(
 
     scores = iter([0.1, 0.9, 0.2, 0.3, 0.9, 0.1, 0.1, 0.1])
     monkeypatch.setattr(
-        job.Job,
+        loop.Loop,
         "_validate",
         lambda *_: dict.fromkeys(["validation/mean", "validation/low", "validation/high"], next(scores)),
     )
@@ -270,3 +270,16 @@ def test_the_run_folder_of_format_1_opens_replays_and_resumes():
     expected = json.loads((ROOT / "tests/runs/format-1-continued.json").read_text())
     for line, own in zip(old.metrics[3:], expected, strict=True):
         assert {key: line[key] for key in own} == pytest.approx(own, rel=1e-3)
+
+
+def test_resuming_keeps_options_and_checkpoints_and_never_wipes_a_finished_run(toy_model, capsys):
+    settings = {"model_name_or_path": toy_model, "output_dir": "run", "task_args": {"prize": 3}}
+    train(tiny.task, max_steps=3, save_steps=1, **settings)
+    reworded = Task(simulation=tiny.Guess, prompt="Guess.")
+    resumed = train(reworded, resume_from_checkpoint="run", max_steps=6, save_steps=5)
+    assert (resumed.config["task_args"], resumed.checkpoints) == ({"prize": 3}, [1, 2, 3, 5, 6])
+    assert "the task's instructions, prompt" in capsys.readouterr().out
+    shutil.rmtree("run/checkpoints")
+    with pytest.raises(TextEnvError, match="a final model but no checkpoint"):
+        train(tiny.task, resume_from_checkpoint="auto", **settings)
+    assert len(resumed.metrics) == 6

@@ -40,7 +40,14 @@ def test_validation_plays_the_same_held_out_problems_and_changes_no_training(toy
 
 def test_by_default_nothing_is_reported(toy_model):
     names = {path.name for path in trained(toy_model).path.iterdir()}
-    assert names == {"config.yaml", "metrics.jsonl", "episodes", "checkpoints", "final", "summary.json"}
+    assert names - {".lock"} == {
+        "config.yaml",
+        "metrics.jsonl",
+        "episodes",
+        "checkpoints",
+        "final",
+        "summary.json",
+    }
 
 
 def test_tensorboard_gets_the_metrics_and_transcripts(toy_model):

@@ -41,12 +41,11 @@ def check_window(trial: Trial) -> Iterator[Result]:
             faults.append(
                 f"An episode of {name} outgrows the context's {sampler.limit(settings.max_length)} tokens."
             )
+    which = source.name if trial.has_model else f"the default model, {source.name}"
     if faults:
         yield Result("window", "warning", f"{faults[0]} A model could not play as it does.")
     else:
-        yield Result(
-            "window", "ok", f"The longest prompt tried has {longest} tokens, and fits {source.name}."
-        )
+        yield Result("window", "ok", f"The longest prompt tried has {longest} tokens, and fits {which}.")
 
 
 def check_learning(trial: Trial) -> Iterator[Result]:

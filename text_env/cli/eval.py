@@ -7,13 +7,16 @@ from contextlib import redirect_stdout
 
 from ..display import Display
 from ..evaluation import evaluate
-from ..settings import EvalSettings
+from ..settings import EvalSettings, read_yaml
 from .flags import Parser
 
 
 def run(arguments: Sequence[str], about: str) -> None:
     parser = Parser("eval", about)
-    parser.add_argument("--run", metavar="DIR", help="A run's final model, with its task and settings.")
+    parser.add_argument(
+        "--run", metavar="DIR", help="A run's final model, with its task, settings and split."
+    )
+    parser.add_argument("--config", metavar="FILE", help="A YAML file of settings, as for train.")
     parser.add_argument("--policy", metavar="NAME", help="One of the task's scripted policies.")
     parser.add_argument("--against", metavar="start|warm|POLICY|DIR", help="Compare on the same problems.")
     parser.add_argument(
@@ -23,8 +26,9 @@ def run(arguments: Sequence[str], about: str) -> None:
     parser.add_settings(EvalSettings, skip=["eval_episodes"])
     flags = parser.parse(arguments)
     folder, policy, against, as_json = (flags.pop(key, None) for key in ("run", "policy", "against", "json"))
+    recipe = read_yaml(flags.pop("config")) if "config" in flags else {}
     with redirect_stdout(sys.stderr):  # what a task prints must not end up in the JSON
-        result = evaluate(flags, folder, policy, against, Display(stderr=True))
+        result = evaluate(flags, folder, policy, against, Display(stderr=True), recipe)
     if as_json:
         print(json.dumps(result))
     else:

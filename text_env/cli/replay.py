@@ -14,12 +14,12 @@ from .flags import Parser
 def run(arguments: Sequence[str], about: str) -> int:
     parser = Parser("replay", f"{about} Exits with 1 at the first difference.", "RUN")
     parser.add_argument("run", metavar="RUN", help="A run folder.")
-    parser.add_argument("--episodes", type=int, metavar="N", help="Of each step, only the first N.")
+    parser.add_argument("--per_step", type=int, metavar="N", help="Only the first N episodes of each step.")
     parser.add_settings(PlaySettings, only=["task", "task_args", "tool_timeout"])
     flags = parser.parse(arguments)
-    folder, most = Run.open(flags.pop("run")), flags.pop("episodes", None)
+    folder, most = Run.open(flags.pop("run")), flags.pop("per_step", None)
     if most is not None and most < 1:
-        raise TextEnvError("--episodes must be at least 1.")
+        raise TextEnvError("--per_step must be at least 1.")
     task, settings = resolve(PlaySettings, stored_settings(folder, flags, judged=False), flags)
     display, episodes = Display(), 0
     for name in display.track(folder.names, len(folder.names), "Replaying", "files of episodes"):

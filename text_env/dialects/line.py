@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from ..codec import Codec
 from ..episode import Call
 from ..history import Segment
-from ..tasks.task import Task
+from ..tasks.task import Task, ending_rule
 from . import arguments
 from .dialect import Dialect, Speech, Tools, malformed
 from .thinking import Thinking
@@ -62,9 +62,7 @@ class Line(Dialect):
         if (prompt := task.prompt_for("line")) is None:
             # A simulation that explains its job also says how the job ends.
             unexplained = task.simulation is None or task.instructions is None
-            rule = task.answer_rule or (
-                f"End with a line of the form: {_ANSWER} answer" if unexplained else None
-            )
+            rule = task.answer_rule or (ending_rule(f"{_ANSWER} answer") if unexplained else None)
             parts = task.instructions, self.calls.manual(tools), rule
             prompt = "".join(f"{part}\n\n" for part in parts if part)
         return codec.segment("prompt", prompt, text, "" if text.endswith("\n") else "\n")

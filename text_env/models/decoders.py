@@ -1,7 +1,8 @@
 """Token-by-token passes over a wave of contexts, on each path.
 
 Both decoders give the logits and the hidden state that follow each row. `start` takes the contexts;
-`advance` keeps the rows that it is given, and appends one token to each.
+`advance` goes on from the outputs that it is given, appends a chain of tokens to each, and gives an output
+for every one of those. On the padded path a chain is one token.
 """
 
 import inspect
@@ -88,9 +89,9 @@ class TreeDecoder:
         self._tips = [path[-1] for path in paths]
         return self._compute(cached)
 
-    def advance(self, rows: Sequence[int], tokens: Sequence[int]) -> tuple[Tensor, Tensor]:
-        cached = len(self._tree)
-        self._tips = [self._tree.child(self._tips[r], token) for r, token in zip(rows, tokens, strict=True)]
+    def advance(self, rows: Sequence[int], chains: Sequence[list[int]]) -> tuple[Tensor, Tensor]:
+        cached, pairs = len(self._tree), zip(rows, chains, strict=True)
+        self._tips = [node for row, chain in pairs for node in self._tree.insert(chain, self._tips[row])]
         return self._compute(cached)
 
     def _compute(self, cached: int) -> tuple[Tensor, Tensor]:
@@ -116,11 +117,11 @@ class PaddedDecoder:
         self._positions = (self._mask.cumsum(-1) - 1).clamp(min=0)
         return self._compute(ids)
 
-    def advance(self, rows: Sequence[int], tokens: Sequence[int]) -> tuple[Tensor, Tensor]:
+    def advance(self, rows: Sequence[int], chains: Sequence[list[int]]) -> tuple[Tensor, Tensor]:
         # Not every cache can drop rows. A finished one idles in place, so it never leaves the window.
         self._rows = [self._rows[row] for row in rows]
         ids = torch.zeros_like(self._mask[:, :1])
-        ids[self._rows, 0] = torch.tensor(tokens, device=ids.device)
+        ids[self._rows, 0] = torch.tensor([token for (token,) in chains], device=ids.device)
         # A model with no attention layer, such as Mamba, takes a mask of the new tokens alone.
         earlier = [] if all(self._cache.is_linear) else [self._mask]
         self._mask = torch.cat([*earlier, torch.ones_like(ids)], dim=1)

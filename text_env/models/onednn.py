@@ -13,9 +13,18 @@ from transformers.pytorch_utils import Conv1D
 _SMALLEST_WEIGHT = 2**17  # numbers; below this the call costs more than it saves
 
 
+def is_available() -> bool:
+    return bool(torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available())
+
+
+def is_plain(layer: nn.Module) -> bool:
+    """Whether it is a linear layer and no subclass of someone else's."""
+    return type(layer) in (*_FASTER, *_FASTER.values())
+
+
 def use_onednn(model: nn.Module) -> None:
     """Change how a model's linear layers compute. Their parameters and names stay as they are."""
-    if not (torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()):
+    if not is_available():
         return
     for module in model.modules():
         if (faster := _FASTER.get(type(module))) and _suits(module.get_parameter("weight")):
@@ -46,11 +55,11 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     if not _suits(weight) or not x.numel() or torch.is_autocast_enabled("cpu"):
         return nn.functional.linear(x, weight, bias)
     rows = x.reshape(-1, x.shape[-1])
-    product: Tensor = (_Product.apply if torch.is_grad_enabled() else _product)(rows, weight, bias)
-    return product.view(*x.shape[:-1], -1)
+    result: Tensor = (_Product.apply if torch.is_grad_enabled() else product)(rows, weight, bias)
+    return result.view(*x.shape[:-1], -1)
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T + bias`, by the operator that `torch.compile` emits for it."""
     result: Tensor = torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return result
@@ -60,7 +69,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return _product(x, weight, bias)
+        return product(x, weight, bias)
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
@@ -69,5 +78,5 @@ class _Product(torch.autograd.Function):
         grad, grad_weight = grad.contiguous(), None
         if for_weight:  # made in the weight's own layout, which spares a transposing copy
             x = x.contiguous()
-            grad_weight = _product(grad.T, x.T) if weight.is_contiguous() else _product(x.T, grad.T).T
-        return _product(grad, weight.T) if for_x else None, grad_weight, grad.sum(0) if for_bias else None
+            grad_weight = product(grad.T, x.T) if weight.is_contiguous() else product(x.T, grad.T).T
+        return product(grad, weight.T) if for_x else None, grad_weight, grad.sum(0) if for_bias else None

@@ -54,7 +54,7 @@ def _fault(model: Model, decoder: TreeDecoder | PaddedDecoder, tolerance: float)
     probe = _probe(model)
     try:
         decoder.start([row[:-1] for row in probe], room=len(probe))
-        ours, _ = decoder.advance(range(len(probe)), [row[-1] for row in probe])
+        ours, _ = decoder.advance(range(len(probe)), [row[-1:] for row in probe])
     except torch.OutOfMemoryError:
         raise
     except (RuntimeError, ValueError, TypeError, IndexError, AttributeError) as error:

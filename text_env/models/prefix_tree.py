@@ -30,9 +30,8 @@ class PrefixTree:
             self.positions.append(0 if parent == ROOT else self.positions[parent] + 1)
         return node
 
-    def insert(self, sequence: Sequence[int]) -> list[int]:
-        """The node of each token."""
-        node = ROOT
+    def insert(self, sequence: Sequence[int], node: int = ROOT) -> list[int]:
+        """The node of each token, where the sequence follows `node`."""
         return [node := self.child(node, token) for token in sequence]
 
     def find(self, sequence: Sequence[int]) -> list[int]:

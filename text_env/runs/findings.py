@@ -63,7 +63,7 @@ class Evidence:
 
 def find(run: "Run") -> list[Finding]:
     seen = Evidence(run)
-    of_learning = _equal_rewards, _decline, _collapse, _runaway, _overfitting, _side_effects
+    of_learning = _equal_rewards, _equal_groups, _decline, _collapse, _runaway, _overfitting, _side_effects
     checks = *of_learning, _replay_gap, _lost_work, _cut_off, _tools
     return [finding for check in checks for finding in check(seen)] if seen.lines else []
 
@@ -82,6 +82,18 @@ def _equal_rewards(seen: Evidence) -> Iterator[Finding]:
             f"{within} rewards were equal in {seen.lately} (mean {mean:.3g}), so there was nothing to learn "
             "from. If the model always fails, try --warm_start or a worked example in the prompt; if it "
             "always wins, harder problems.",
+        )
+
+
+def _equal_groups(seen: Evidence) -> Iterator[Finding]:
+    """Where rewards still differ from problem to problem, equal groups need not mean that all is won."""
+    share = _mean(seen.late, "groups/equal") / _mean(seen.late, "groups")
+    if 0.85 < share < 1 and all(line.get("reward/std") for line in seen.late):
+        yield seen.finding(
+            "equal_groups",
+            f"In {seen.lately}, {share:.0%} of the groups had equal rewards, so little was being learnt. If "
+            "the model could do better, it has stopped exploring: try a lower --learning_rate, or a "
+            "--kl_coef.",
         )
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 from ..errors import TextEnvError
 from ..settings import Settings
+from ..tasks.task import Task
 from .folder import Run
 from .writer import versions
 
@@ -19,6 +20,7 @@ _NEVER_TAKEN = (
 _FIXED = (
     *("model_name_or_path", "use_peft", "lora_r", "lora_alpha", "lora_target_modules"),
     *("load_in_4bit", "algorithm", "curriculum"),
+    *(name for name in Settings.model_fields if name.startswith("warm_start")),
 )
 
 
@@ -79,10 +81,12 @@ def resumed_layer(run: Run, given: Mapping[str, Any]) -> dict[str, Any]:
             raise TextEnvError(
                 f"A stored address is never contacted. Pass it again: --task_args {name}={value}"
             )
-    return stored_settings(run, given) | {key: config[key] for key in _OF_THE_MACHINE[:3]}
+    # Named again, or moved, it is still the task that the stored options are for.
+    same_task = {"task": given["task"]} if "task" in given else {}
+    return stored_settings(run, given) | {key: config[key] for key in _OF_THE_MACHINE[:3]} | same_task
 
 
-def changes(run: Run, settings: Settings) -> list[str]:
+def changes(run: Run, settings: Settings, task: Task) -> list[str]:
     """What differs from the run so far. Raises for what cannot."""
     config, now = run.config, settings.stored
     changed = {
@@ -94,4 +98,9 @@ def changes(run: Run, settings: Settings) -> list[str]:
                 f"{run.path} has {key} {config[key]}, which cannot change to {now[key]} midway."
             )
     changed |= {key: own for key, own in versions().items() if config["versions"].get(key, own) != own}
-    return [f"{key} from {(config | config['versions'])[key]} to {value}" for key, value in changed.items()]
+    said = [f"{key} from {(config | config['versions'])[key]} to {value}" for key, value in changed.items()]
+    if "kl_coef" in changed and not config["kl_coef"]:
+        said.append(
+            "the reference, which is the model as it is now, unless it has a fresh adapter to turn off"
+        )
+    return said + ["the task's instructions, prompt or shared tools"] * (config["wording"] != task.wording)

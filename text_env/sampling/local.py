@@ -1,16 +1,36 @@
 """Turns sampled from a model in this process."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from itertools import accumulate
 
 import torch
+from torch import Tensor
 
 from ..codec import Codec
+from ..models import repacking
 from ..models.decoders import PaddedDecoder, TreeDecoder
 from ..models.grouping import group
 from ..models.policy import Policy
 from .choice import Choice
+from .guesses import Guesser
 from .model import Draft, ModelSampler
+
+# A pass over a few tokens is spent on streaming the weights, so that some more are nearly free.
+_TOKENS_A_PASS = 40
+_FEWEST_TO_REPACK = 4  # rows; for fewer, the copy costs more than it saves
+_SMALLEST_TO_GUESS = 2**24  # parameters; below, a pass costs less than the guessing
+
+
+@dataclass
+class _Row:
+    draft: Draft
+    guesser: Guesser | None
+    output: int
+    """Which of the last pass's outputs follows the draft as it stands."""
+    guesses: list[int] = field(default_factory=list)
+    """The tokens that the outputs after that one assume."""
 
 
 class LocalSampler(ModelSampler):
@@ -28,44 +48,74 @@ class LocalSampler(ModelSampler):
         self.eos_ids = eos_ids
         self.cache_tokens = cache_tokens
         self.window = policy.window
+        large = sum(own.numel() for own in policy.parameters()) >= _SMALLEST_TO_GUESS
+        self.guessing = policy.fast and large and policy.model.device.type == "cpu"  # unmeasured elsewhere
+        self.repacking = policy.fast and repacking.is_worthwhile(policy.model)
+        self._unpacked, self._changes = False, ExitStack()
         self._decoder: TreeDecoder | PaddedDecoder | None = None
 
     @contextmanager
     def rollout(self) -> Iterator[None]:
-        outer = self._decoder
-        if outer is None:
-            self.policy.eval()
-            model = self.policy.model
-            self._decoder = (
-                TreeDecoder(model, self.cache_tokens) if self.policy.fast else PaddedDecoder(model)
-            )
-        try:
+        if self._decoder is not None:
             yield
+            return
+        self.policy.eval()
+        model = self.policy.model
+        self._decoder = TreeDecoder(model, self.cache_tokens) if self.policy.fast else PaddedDecoder(model)
+        self._unpacked = self.repacking
+        try:
+            with self._changes:
+                yield
         finally:
-            self._decoder = outer
+            self._decoder = None
 
     def write(self, drafts: Sequence[Draft], codec: Codec) -> None:
         growth = max((draft.room for draft in drafts), default=0)
         with self.rollout(), torch.no_grad():
+            if self._unpacked and len(drafts) >= _FEWEST_TO_REPACK:
+                self._unpacked = False
+                self._changes.enter_context(repacking.repacked(self.policy.model))
             for wave in group(
                 [draft.context for draft in drafts], self.cache_tokens, self.policy.fast, growth
             ):
                 self._write([drafts[index] for index in wave])
 
     def _write(self, drafts: list[Draft]) -> None:
-        assert self._decoder is not None
+        decoder = self._decoder
+        assert decoder is not None
         room = sum(draft.room for draft in drafts)
-        logits, hidden = self._decoder.start([draft.context for draft in drafts], room)
-        while True:
-            noise = torch.tensor([draft.noise() for draft in drafts], dtype=torch.float64)
-            tokens, logprobs = self.choice(logits, noise)
-            columns = tokens.tolist(), logprobs.tolist(), self.policy.values(hidden).tolist()
-            rows = []
-            for row, (draft, token, logprob, value) in enumerate(zip(drafts, *columns, strict=True)):
-                over = draft.add(token, logprob, value)
-                if not (over or draft.token_ids[-1] in self.eos_ids or len(draft.token_ids) >= draft.room):
+        logits, hidden = decoder.start([draft.context for draft in drafts], room)
+        rows = [
+            _Row(draft, Guesser(draft.context) if self.guessing else None, at)
+            for at, draft in enumerate(drafts)
+        ]
+        while rows := self._choose(rows, logits, self.policy.values(hidden).tolist()):
+            most = _TOKENS_A_PASS // len(rows) - 1
+            for row in rows:
+                left = row.draft.room - len(row.draft.token_ids) - 1
+                row.guesses = row.guesser.guess(min(most, left)) if row.guesser and most > 0 else []
+            chains = [[row.draft.token_ids[-1], *row.guesses] for row in rows]
+            logits, hidden = decoder.advance([row.output for row in rows], chains)
+            for row, first in zip(rows, accumulate(map(len, chains), initial=0), strict=False):
+                row.output = first
+
+    def _choose(self, rows: list[_Row], logits: Tensor, values: list[float]) -> list[_Row]:
+        """Write every token that one pass allows. Returns the rows that need another."""
+        waiting = []
+        while rows:
+            noise = torch.tensor([row.draft.noise() for row in rows], dtype=torch.float64)
+            tokens, logprobs = self.choice(logits[[row.output for row in rows]], noise)
+            chosen, rows = zip(rows, tokens.tolist(), logprobs.tolist(), strict=True), []
+            for row, token, logprob in chosen:
+                over = row.draft.add(token, logprob, values[row.output])
+                token = row.draft.token_ids[-1]  # it may have been forced
+                if over or token in self.eos_ids or len(row.draft.token_ids) >= row.draft.room:
+                    continue
+                if row.guesser:
+                    row.guesser.add(token)
+                if row.guesses and row.guesses.pop(0) == token:
+                    row.output += 1
                     rows.append(row)
-            if not rows:
-                return
-            drafts = [drafts[row] for row in rows]
-            logits, hidden = self._decoder.advance(rows, [draft.token_ids[-1] for draft in drafts])
+                else:
+                    waiting.append(row)
+        return sorted(waiting, key=lambda row: row.output)

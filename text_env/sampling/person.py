@@ -1,6 +1,7 @@
 """Turns typed by a person, who is shown what a model would be."""
 
 import json
+import re
 import shlex
 from collections.abc import Callable, Sequence
 
@@ -35,6 +36,9 @@ class PersonSampler(Sampler):
                 line = self._ask()
             except EOFError:
                 line = "/quit"
+            if (written := re.fullmatch(r"\s*(\w+)\((.*)\)\s*", line)) and written[1] in play.tools:
+                self._say(f"Leave out the brackets and commas, as in: {written[1]} name=value", "red")
+                continue
             word, rest, *_ = *line.split(maxsplit=1), "", ""
             try:
                 speech = self._speech(play, word, rest.strip())

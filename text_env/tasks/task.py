@@ -120,7 +120,7 @@ class Task:
 
     @property
     def answer_rule(self) -> str | None:
-        return self.answer_form and f"End with a line of the form: {self.answer_form}"
+        return self.answer_form and ending_rule(self.answer_form)
 
     @property
     def wording(self) -> dict[str, Any]:
@@ -198,6 +198,10 @@ class Task:
         if self._splits is not None:
             seeds = random.Random(order).sample(listed := self._splits.get(split, []), len(listed))
         return (Problem(split, seed, own) for seed, own in zip(seeds, cycle(levels)))
+
+
+def ending_rule(form: str) -> str:
+    return f"End with a line of the form: {form}"
 
 
 def _reward(given: RewardFunction | str | None, keyword: str | None, optional: bool) -> RewardFunction:

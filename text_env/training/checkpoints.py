@@ -5,7 +5,7 @@ State is kept in JSON and safetensors, so that loading it runs no code.
 
 import json
 import shutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -47,7 +47,7 @@ def read_state(folder: Path) -> dict[str, Any]:
     except (OSError, ValueError) as error:
         raise TextEnvError(
             f"Cannot read the checkpoint {folder}: {error}. Every process needs to see it. If it is damaged, "
-            "delete it to go on from the one before."
+            "delete it to go on from an earlier one, if there is any."
         ) from None
 
 
@@ -58,15 +58,16 @@ def restore(folder: Path, trainer: Trainer, state: Mapping[str, Any]) -> None:
         trainer.restore(state, load_file(folder / _TENSORS))
     except (OSError, SafetensorError) as error:
         raise TextEnvError(
-            f"The checkpoint {folder} is damaged: {error}. Delete it to go on from the one before."
+            f"The checkpoint {folder} is damaged: {error}. Delete it to go on from an earlier one, if there "
+            "is any."
         ) from None
 
 
-def prune(run: Run, save_steps: int, limit: int | None, best: int | None) -> None:
+def prune(run: Run, asked_for: Sequence[int], limit: int | None, best: int | None) -> None:
     """The latest, the best and the warm start's stay. Of the rest, only those that save_steps asked for."""
     steps = run.checkpoints
     needed = {0, steps[-1], best}.intersection(steps)
-    asked = [step for step in steps if step not in needed and save_steps and step % save_steps == 0]
+    asked = [step for step in steps if step not in needed and step in asked_for]
     room = len(asked) if limit is None else max(limit - len(needed - {0}), 0)
     for step in set(steps) - needed - set(asked[::-1][:room]):
         atomic.remove(run.checkpoint(step))

@@ -6,14 +6,17 @@ import torch
 
 from ..display import Display, duration
 from ..episode import Reward
+from ..errors import explaining
 from ..models import machine
 from ..settings import Settings
 from ..tasks.task import Task
 from .building import build_trainer
+from .undo import undo_for
 
 _STEPS = 2  # the first pays for allocations that the rest reuse
 
 
+@explaining()
 def dry_run(task: Task, settings: Settings) -> None:
     trainer = build_trainer(task, settings)
     processes = trainer.actor.processes
@@ -24,7 +27,9 @@ def dry_run(task: Task, settings: Settings) -> None:
         played = time.perf_counter()
         for index, episode in enumerate(episodes):  # GRPO would skip groups whose scores are equal
             episode.rewards.append(Reward("dry run", index % 2))
+        undo = undo_for(list(trainer.trainable.values()), trainer.optimizer)  # a run holds this too
         trainer.learn(episodes)
+        del undo
         trainer.steps_done += 1
         rollout, update = played - started, time.perf_counter() - played
     on_gpu = trainer.accelerator.device.type == "cuda"

@@ -2,9 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
-from dataclasses import asdict, dataclass, field
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -13,10 +11,9 @@ import torch
 
 from ..display import Display
 from ..episode import Episode
-from ..errors import explained
+from ..errors import TextEnvError, explaining
 from ..models import machine
 from ..processes import joined
-from ..runs.entries import step_name
 from ..runs.folder import Run
 from ..runs.stored_settings import changes
 from ..runs.writer import RunWriter, check_free
@@ -27,27 +24,9 @@ from . import checkpoints, signals, trackers, warm_start
 from .building import build_trainer
 from .curriculum import read_phases
 from .demonstrations import Demonstrations, Lesson
-from .undo import LARGEST, Undo
+from .loop import Loop, State
 
 _MOMENTS = {"before": "before training", "warm": "after the warm start", "after": "after training"}
-
-
-@dataclass
-class State:
-    """The run after its last whole step. With the trainer's tensors, it is a checkpoint."""
-
-    trainer: dict[str, Any]
-    line: dict[str, Any] = field(default_factory=dict)
-    """That step's metrics, in case the run stops before it has validated and logged them."""
-    seconds: float = 0.0
-    warm_start: dict[str, Any] | None = None
-    best: tuple[float, int] | None = None
-    """The highest validation score, and its step."""
-    machine: str = ""
-
-    @property
-    def step(self) -> int:
-        return int(self.trainer["steps_done"])
 
 
 def run_job(task: Task, settings: Settings, resumed: Run | None, started: float) -> Run:
@@ -57,27 +36,22 @@ def run_job(task: Task, settings: Settings, resumed: Run | None, started: float)
         next(task.problems("validation"))  # raises where the split is empty
     read_phases(settings.curriculum or (), task.levels)
     machine.set_up(settings.device, settings.num_threads)
-    try:
-        with ExitStack() as stack, signals.interruptible():
-            return Job(task, settings, stack, started).run_from(resumed)
-    except Exception as error:
-        if (clear := explained(error)) is None or clear is error:
-            raise
-        raise clear from error
+    with explaining(), ExitStack() as stack, signals.interruptible():
+        return Job(task, settings, stack, started).run_from(resumed)
 
 
 class Job:
-    """Every process goes through the same steps. Only the first has a `writer`, and shows anything."""
+    """Every process goes through the same stages. Only the first has a `writer`, and shows anything."""
 
     def __init__(self, task: Task, settings: Settings, stack: ExitStack, started: float) -> None:
         self.task, self.settings, self.processes = task, settings, joined()
         self.display = Display(quiet=not self.processes.is_main)
-        self._stack, self._started, self._saved = stack, started, time.monotonic()
-        self._evaluating = 0.0  # seconds that an evaluation takes
-        self._whole = True  # whether the weights are those of `state`
+        self._stack, self._started = stack, started
 
     def run_from(self, resumed: Run | None) -> Run:
         step = self.processes.on_main(lambda: self._claim(resumed))
+        if step is not None and not all(self.processes.gather(lambda: [resumed is not None])):
+            raise TextEnvError("To resume, every machine must see the run folder, and one does not.")
         done = step is not None and step >= self.settings.max_steps
         if resumed and done and self.processes.on_main(lambda: resumed.finished):
             self.display.say(f"{resumed.path} is finished. To train it further, raise --max_steps.")
@@ -92,17 +66,19 @@ class Job:
             self.trainer.policy.why_padded,
             self.trainer.actor.dialect,
         )
-        example = None
+        writer, example = self.writer if self.processes.is_main else None, None
+        loop = Loop(self.trainer, self.state, self.run, self.display, writer, self._started)
         if step is None:
             self._evaluate("before")
         if lesson:
             example = lesson.example
             self._imitate(lesson)
+            self.processes.on_main(loop.checkpoint)
         if self.state.warm_start and not self.state.step and self.settings.max_steps:
             self._evaluate("warm")
         if self.settings.max_steps:
-            with self._saving_on_failure():
-                example = self._train(logged) or example
+            example = loop.train(logged) or example
+            self.state = loop.state
         self.processes.on_main(lambda: checkpoints.save(self.run.final, self.trainer, self.run))
         self._evaluate("after")
         self.processes.on_main(lambda: self._conclude(example))
@@ -115,15 +91,21 @@ class Job:
             return None
         self.writer = RunWriter(resumed.path)
         self._stack.callback(self.writer.close)
-        for change in changes(resumed, self.settings):
+        for change in changes(resumed, self.settings, self.task):
             self.display.say(f"Changed since the run stopped: {change}.", "yellow")
+        trained = resumed.final.exists() and (resumed.metrics or resumed.config["warm_start"])
+        if trained and not resumed.checkpoints:
+            raise TextEnvError(
+                f"{resumed.path} has a final model but no checkpoint to go on from. To train that model "
+                f"further, start a new run with --model_name_or_path {resumed.final}."
+            )
+        if not resumed.checkpoints:
+            self.display.say(f"{resumed.path} stopped before its first checkpoint, so it starts again.")
         return max(resumed.checkpoints, default=None)
 
     def _load(self, resumed: Run | None, step: int | None) -> Lesson | None:
-        settings, folder = (
-            self.settings,
-            None if resumed is None or step is None else resumed.checkpoint(step),
-        )
+        settings = self.settings
+        folder = None if resumed is None or step is None else resumed.checkpoint(step)
         stored = folder and State(**checkpoints.read_state(folder))
         teacher = Demonstrations(self.task, settings) if settings.warm_start and not stored else None
         self.display.say(f"Loading {folder or settings.model_name_or_path} ...", "dim")
@@ -173,86 +155,6 @@ class Job:
             "seconds": lesson.seconds + time.perf_counter() - started,
         }
         self.display.warm_start(self.state.warm_start)
-        self.processes.on_main(self._checkpoint)
-
-    def _train(self, logged: bool) -> Episode | None:
-        """Returns an episode of the last step."""
-        settings, episodes = self.settings, list[Episode]()
-        if self.processes.is_main:
-            self._report = self._stack.enter_context(trackers.reporting(settings, self.run))
-        with self.display.training(settings.max_steps, self.state.step) as show:
-            if not logged:
-                show(self._log(episodes))
-            while self.state.step < settings.max_steps and not self.processes.on_main(self._out_of_time):
-                episodes = self._step()
-                self.display.notice(episodes)
-                show(self._log(episodes))
-        self.processes.on_main(self._checkpoint)
-        return episodes[0] if episodes else None
-
-    def _step(self) -> list[Episode]:
-        trainer, started = self.trainer, time.perf_counter()
-        episodes = trainer.play()
-        played = time.perf_counter()
-        small = sum(own.numel() for own in trainer.trainable.values()) <= LARGEST
-        undo = Undo(list(trainer.trainable.values()), trainer.optimizer) if small else None
-        before = self.state
-        with nullcontext() if undo else signals.deferred():  # an update that cannot be undone is finished
-            try:
-                self._whole = False
-                line = trainer.finish_step(episodes, played - started)
-                with signals.deferred():
-                    limit = self.settings.max_transcript_mb * 1e6
-                    kept = self.processes.on_main(lambda: self.writer.add_step(line["step"], episodes, limit))
-                    line |= {"episodes/stored": kept} if kept < len(episodes) else {}
-                    seconds = before.seconds + time.perf_counter() - started
-                    self.state = State(
-                        trainer.state(), line, seconds, before.warm_start, before.best, before.machine
-                    )
-                    self._whole = True
-            finally:
-                if not self._whole and undo:
-                    undo()
-                    self._whole = True
-        if "episodes/stored" in line and "episodes/stored" not in before.line:
-            self.display.say(
-                "The transcripts have reached --max_transcript_mb. From here on, each step keeps its best, "
-                "its worst and a sample.",
-                "yellow",
-            )
-        return episodes
-
-    def _log(self, episodes: list[Episode]) -> dict[str, Any]:
-        """Validate the last step, write its line, and save if that is due."""
-        settings, state, step = self.settings, self.state, self.state.step
-        line = dict(state.line)
-        if settings.eval_steps and (step % settings.eval_steps == 0 or step == settings.max_steps):
-            line |= self._validate(step)
-        score = line.get("validation/mean")
-        due = settings.save_steps and step % settings.save_steps == 0
-
-        def write() -> None:
-            late = time.monotonic() - self._saved >= 60 * settings.save_minutes
-            best = score is not None and (state.best is None or score > state.best[0])
-            state.best = (line["validation/mean"], step) if best else state.best
-            if due or late or best:  # before the line, so that a step that is logged has its checkpoint
-                self._checkpoint(anew=best)
-            self.writer.add_metrics(line)
-            self._report(line, episodes)
-
-        with signals.deferred():
-            self.processes.on_main(write)
-        return line
-
-    def _validate(self, step: int) -> dict[str, float | None]:
-        with self.trainer.accelerator.autocast():
-            episodes = list(self.trainer.actor.evaluate("validation", self.settings.validation_episodes))
-        self.processes.on_main(lambda: self.writer.add_episodes(step_name(step, "validation"), episodes))
-        if not (tally := Tally.of(episodes)).scores:
-            return {}
-        summary = tally.summary()
-        low, high = summary["ci95"] or (None, None)
-        return {"validation/mean": summary["mean"], "validation/low": low, "validation/high": high}
 
     def _evaluate(self, name: str) -> None:
         if not (count := self.settings.eval_episodes):
@@ -265,48 +167,9 @@ class Job:
                 tally.add(episode)
                 if self.processes.is_main:
                     self.writer.add_episodes(name, [episode])
-        self._evaluating = time.monotonic() - started
+        self.state.evaluating = time.monotonic() - started
         if name != "after":
             self.display.score(_MOMENTS[name].capitalize(), tally.summary())
-
-    def _out_of_time(self) -> bool:
-        """Whether another step, and the evaluation after it, would pass max_time."""
-        step = sum(self.state.line.get(key, 0) for key in ("time/rollout", "time/update"))
-        limit = self.settings.max_seconds
-        if over := limit is not None and time.monotonic() - self._started + step + self._evaluating > limit:
-            self.display.say(
-                f"Stopping after step {self.state.step}, for --max_time. The run can be resumed."
-            )
-        return over
-
-    def _checkpoint(self, anew: bool = False) -> None:
-        """In the first process, which needs no other for it."""
-        run, state = self.writer.run, self.state
-        if not (state.step or state.warm_start):
-            return
-        with signals.deferred():
-            if not run.checkpoint(state.step).exists():
-                checkpoints.save(run.checkpoint(state.step), self.trainer, run, asdict(state))
-            elif anew:
-                checkpoints.write_state(run.checkpoint(state.step), asdict(state))
-            best = state.best[1] if state.best else None
-            checkpoints.prune(run, self.settings.save_steps, self.settings.save_total_limit, best)
-        self._saved = time.monotonic()
-
-    @contextmanager
-    def _saving_on_failure(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            if self.processes.is_main:
-                try:
-                    if self._whole:
-                        self._checkpoint()
-                except Exception as error:  # the first failure is the one to raise
-                    self.display.say(f"No checkpoint could be saved. {explained(error) or error}", "yellow")
-                if self.run.checkpoints:
-                    self.display.stopped(self.run)
-            raise
 
     def _conclude(self, example: Episode | None) -> None:
         run, state = self.run, self.state

@@ -48,6 +48,7 @@ class Trainer:
         self.accelerator = accelerator
         self._empty_steps = 0
         self.trainable = {name: own for name, own in policy.named_parameters() if own.requires_grad}
+        actor.processes.gather(list)  # so that a process which failed to load is noticed, by its socket
         actor.processes.copy_from_main(self.trainable.values())
         self.optimizer = torch.optim.Adam(self.trainable.values(), lr=settings.rate, fused=True)
         options = UpdateOptions(**settings.model_dump(include={f.name for f in fields(UpdateOptions)}))
@@ -149,7 +150,7 @@ class Trainer:
             return metrics
         rate = settings.rate
         if settings.lr_scheduler_type == "linear":
-            rate *= 1 - self.steps_done / settings.max_steps
+            rate *= 1 - self.steps_done / max(settings.max_steps, self.steps_done + 1)
         for group in self.update.optimizer.param_groups:
             group["lr"] = rate
 

@@ -22,3 +22,7 @@ class Undo:
             own.copy_(copy)
         for own in self._unseen:
             self._optimizer.state.pop(own, None)
+
+
+def undo_for(parameters: Sequence[Parameter], optimizer: torch.optim.Optimizer) -> Undo | None:
+    return Undo(parameters, optimizer) if sum(own.numel() for own in parameters) <= LARGEST else None

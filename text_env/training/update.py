@@ -98,6 +98,8 @@ class Update:
     def backward(self, minibatch: Sequence[Example]) -> Tokens:
         """Accumulate the gradient of a minibatch's mean loss. Packing and sharing change nothing."""
         count = sum(len(example.context.actions) for example in minibatch)
+        if self.accelerator.scaler is not None:  # it must have begun even where this process has no share
+            self.accelerator.scaler.scale(torch.zeros((), device=self.accelerator.device))
         own = self.processes.share(sorted(minibatch, key=lambda example: example.context.token_ids))
         parts = self.processes.gather(lambda: self._backward(own, count))
         self.processes.sum_gradients([own for own in self.policy.parameters() if own.requires_grad])

@@ -52,8 +52,8 @@ _DEFAULTS = {
     "max_turns": 4,
     "max_new_tokens": 32,
     "max_tool_response": 100,
-    "max_steps": 14,
-    "lora_alpha": 32,
+    "max_steps": 8,
+    "lora_alpha": 64,
 }
 
 

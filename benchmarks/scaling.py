@@ -1,0 +1,102 @@
+"""How a step's cost grows, and the memory of a very long episode, on tiny models."""
+
+import sys
+import tempfile
+import time
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from multiprocessing import get_context
+from typing import Any
+
+import psutil
+import torch
+from tokenizers import Tokenizer, models, pre_tokenizers
+from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
+
+from text_env import Episode, Simulation, Task, Turn
+from text_env.models.machine import peak_memory
+from text_env.settings import Settings, resolve
+from text_env.training.building import build_trainer
+
+
+class Talk(Simulation):
+    """Answers every turn with so many tokens, so that the settings alone decide an episode's length."""
+
+    def __init__(self, reply: int) -> None:
+        self.reply = reply
+
+    def start(self, seed: int) -> str:
+        self.seed = seed
+        return f"w{seed % 900}"
+
+    def after_turn(self, turn: Turn) -> str:
+        return "w1 " * (self.reply - 1)
+
+    def finish(self, episode: Episode) -> float:
+        return self.seed % 2
+
+
+def measure(vocabulary: int, reply: int, **settings: Any) -> dict[str, float]:
+    """In a process of its own, for the sake of the peak."""
+    words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(vocabulary)}, "w0"))
+    words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    shape = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
+    config = LlamaConfig.from_dict(
+        shape | {"vocab_size": vocabulary, "max_position_embeddings": 2**15, "eos_token_id": None}
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        torch.manual_seed(0)
+        LlamaForCausalLM(config).save_pretrained(folder)
+        PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+        task = Task(simulation=partial(Talk, reply), prompt="")
+        own = {"task": task, "model_name_or_path": folder, "use_peft": False, "max_tool_response": 10**6}
+        trainer = build_trainer(*resolve(Settings, own, settings))
+        started, sizes = time.perf_counter(), []
+        for _ in range(settings["max_steps"]):
+            line = trainer.step()[1]
+            sizes.append(psutil.Process().memory_info().rss)
+    figures = {
+        "seconds": time.perf_counter() - started,
+        "peak": peak_memory() / 1e9,
+        "tokens": line["tokens/total"],
+    }
+    return figures | {"gap": line["replay_gap"], "grown": (sizes[-1] - sizes[len(sizes) // 10]) / 1e6}
+
+
+def main() -> None:
+    base = {
+        "vocabulary": 1000,
+        "reply": 24,
+        "max_new_tokens": 8,
+        "max_turns": 4,
+        "batch_size": 16,
+        "max_steps": 10,
+    }
+    long = {
+        "vocabulary": 250_000,
+        "reply": 1900,
+        "max_new_tokens": 100,
+        "max_turns": 10,
+        "batch_size": 1,
+        "max_steps": 1,
+    }
+    cases = {
+        "base": base,
+        "10 times the turns": base | {"max_turns": 40},
+        "10 times the batch": base | {"batch_size": 160},
+        "10 times the steps": base | {"max_steps": 100},
+        "long, fast path": long,
+        "long, padded path": long | {"fast_path": False},
+    }
+    for name, settings in cases.items():
+        if any(word in name for word in sys.argv[1:] or [""]):
+            with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+                own = pool.submit(partial(measure, **settings)).result()
+            form = (
+                "{:19} {tokens:6.0f} tokens an episode {seconds:6.1f} s, peak {peak:.2f} GB, {grown:+.0f} MB "
+            )
+            print((form + "after the first tenth, replay_gap {gap:.0e}").format(name, **own), flush=True)
+
+
+if __name__ == "__main__":
+    main()
