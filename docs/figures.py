@@ -1,6 +1,6 @@
 """Draws the README's pictures from a real run.
 
-make train ARGS="--eval_steps 2 --validation_episodes 32 --output_dir runs/calculator"
+make train ARGS="--max_steps 14 --lora_alpha 32 --eval_steps 2 --validation_episodes 32 --output_dir runs/calculator"
 python docs/figures.py runs/calculator
 """
 

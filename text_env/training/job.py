@@ -43,6 +43,8 @@ def run_job(task: Task, settings: Settings, resumed: Run | None, started: float)
 class Job:
     """Every process goes through the same stages. Only the first has a `writer`, and shows anything."""
 
+    state: State
+
     def __init__(self, task: Task, settings: Settings, stack: ExitStack, started: float) -> None:
         self.task, self.settings, self.processes = task, settings, joined()
         self.display = Display(quiet=not self.processes.is_main)
