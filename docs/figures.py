@@ -1,6 +1,7 @@
 """Draws the README's pictures from a real run.
 
-make train ARGS="--max_steps 14 --lora_alpha 32 --eval_steps 2 --validation_episodes 32 --output_dir runs/calculator"
+flags="--max_steps 14 --lora_alpha 32 --eval_steps 2 --validation_episodes 32"
+make train ARGS="$flags --output_dir runs/calculator"
 python docs/figures.py runs/calculator
 """
 
