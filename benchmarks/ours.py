@@ -39,6 +39,7 @@ def run(settings: dict[str, Any], prompt: str, questions: list[str], update: boo
             tools=[calculate], data=rows, reward=lambda e, _: arbitrary(e.turns[0].text), prompt=prompt
         )
     trainer = build_trainer(*resolve(Settings, settings | {"task": task}))
+    _ = trainer.reference  # copied before the clock starts, as the peer's is
     size, group = len(rows) // settings["max_steps"], settings.get("num_generations", 1)
     operations, product, steps = [0], onednn.product, []
 

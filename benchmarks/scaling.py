@@ -1,4 +1,8 @@
-"""How a step's cost grows, and the memory of a very long episode, on tiny models."""
+"""How a step's cost grows, and the memory of a very long episode, on tiny models.
+
+What ten times the work requires is ten times the base case less its attention, plus its own attention.
+Memory grown is counted from the end of the first tenth of the steps.
+"""
 
 import sys
 import tempfile
@@ -11,12 +15,15 @@ from typing import Any
 import psutil
 import torch
 from tokenizers import Tokenizer, models, pre_tokenizers
+from torch.nn.functional import scaled_dot_product_attention
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from text_env import Episode, Simulation, Task, Turn
 from text_env.models.machine import peak_memory
 from text_env.settings import Settings, resolve
 from text_env.training.building import build_trainer
+
+_SHAPE = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 
 
 class Talk(Simulation):
@@ -40,9 +47,8 @@ def measure(vocabulary: int, reply: int, **settings: Any) -> dict[str, float]:
     """In a process of its own, for the sake of the peak."""
     words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(vocabulary)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    shape = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
     config = LlamaConfig.from_dict(
-        shape | {"vocab_size": vocabulary, "max_position_embeddings": 2**15, "eos_token_id": None}
+        _SHAPE | {"vocab_size": vocabulary, "max_position_embeddings": 2**15, "eos_token_id": None}
     )
     with tempfile.TemporaryDirectory() as folder:
         torch.manual_seed(0)
@@ -60,7 +66,27 @@ def measure(vocabulary: int, reply: int, **settings: Any) -> dict[str, float]:
         "peak": peak_memory() / 1e9,
         "tokens": line["tokens/total"],
     }
+    if settings["max_steps"] > 1:
+        figures["attention"] = sum(attention_alone(reply, **settings) for _ in range(settings["max_steps"]))
     return figures | {"gap": line["replay_gap"], "grown": (sizes[-1] - sizes[len(sizes) // 10]) / 1e6}
+
+
+def attention_alone(reply: int, max_new_tokens: int, max_turns: int, batch_size: int, **_: Any) -> float:
+    """The seconds of a step's attention, by torch's kernel on equal rows, with no cache to keep."""
+    heads, turn = _SHAPE["num_attention_heads"], reply + max_new_tokens
+    layers = torch.randn(
+        _SHAPE["num_hidden_layers"], 3, batch_size, heads, turn * max_turns, _SHAPE["hidden_size"] // heads
+    )
+    passes = [(end - reply - 1, end) for end in range(turn + 1, turn * max_turns, turn)]
+    passes += [(at, at + 1) for at in range(turn * max_turns) if 0 < at % turn < max_new_tokens]
+    started = time.perf_counter()
+    for start, stop in sorted(passes):
+        for queries, keys, values in layers:
+            scaled_dot_product_attention(queries[:, :, start:stop], keys[:, :, :stop], values[:, :, :stop])
+    for layer in layers:
+        queries, keys, values = (own.clone().requires_grad_() for own in layer)
+        torch.autograd.backward(scaled_dot_product_attention(queries, keys, values, is_causal=True).sum())
+    return time.perf_counter() - started
 
 
 def main() -> None:
@@ -88,14 +114,16 @@ def main() -> None:
         "long, fast path": long,
         "long, padded path": long | {"fast_path": False},
     }
+    print("case                 tokens  seconds  required  peak GB  MB grown  replay_gap")
+    besides_attention = 0.0
     for name, settings in cases.items():
-        if any(word in name for word in sys.argv[1:] or [""]):
+        if name == "base" or any(word in name for word in sys.argv[1:] or [""]):
             with ProcessPoolExecutor(1, get_context("spawn")) as pool:
                 own = pool.submit(partial(measure, **settings)).result()
-            form = (
-                "{:19} {tokens:6.0f} tokens an episode {seconds:6.1f} s, peak {peak:.2f} GB, {grown:+.0f} MB "
-            )
-            print((form + "after the first tenth, replay_gap {gap:.0e}").format(name, **own), flush=True)
+            besides_attention = besides_attention or own["seconds"] - own["attention"]
+            required = f"{10 * besides_attention + own['attention']:.1f}" if "10 times" in name else ""
+            form = "{:19} {tokens:7.0f} {seconds:8.1f} {:>9} {peak:8.2f} {grown:+9.0f} {gap:11.0e}"
+            print(form.format(name, required, **own), flush=True)
 
 
 if __name__ == "__main__":

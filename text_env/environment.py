@@ -129,28 +129,31 @@ class TextEnvironment:
             return self._open(stack, task, problem, seed=0, timeout=None).history
 
     def _loop(self, plays: Sequence[Play]) -> None:
+        turns_left = dict.fromkeys(plays, self.max_turns)
         try:
             with self._sampler.rollout():
-                for _ in range(self.max_turns):
-                    if all(play.history.completed for play in plays):
-                        break
-                    waiting = [play for play in plays if not play.history.completed]
-                    self._advance(plays, self.generate)
-                    for play in waiting:
-                        if play.history.segments[-1].source in ("model", "forced"):
-                            self._record_turn(play)
-                    self._advance(plays, self.tasks_end_check)
-                    self._advance(
-                        plays, lambda histories: concurrently(self.step, histories, self.concurrency)
-                    )
-                    self._timeouts.count(waiting)
-                    self._advance(plays, lambda histories: self.tasks_end_check(histories, model_turn=False))
+                while live := [play for play in plays if turns_left[play] > 0 and not play.history.completed]:
+                    playing = live[: self._sampler.room_for(live)]
+                    self._take_turn([play for play in plays if play.history.completed or play in playing])
+                    self._timeouts.count(playing)
+                    for play in playing:
+                        turns_left[play] -= 1
         finally:
             self._plays = {}
         for play in plays:
             if not play.history.completed:
                 play.end("max_turns")
             play.episode.end = play.episode.end or "stopped"
+
+    def _take_turn(self, plays: Sequence[Play]) -> None:
+        waiting = [play for play in plays if not play.history.completed]
+        self._advance(plays, self.generate)
+        for play in waiting:
+            if play.history.segments[-1].source in ("model", "forced"):
+                self._record_turn(play)
+        self._advance(plays, self.tasks_end_check)
+        self._advance(plays, lambda histories: concurrently(self.step, histories, self.concurrency))
+        self._advance(plays, lambda histories: self.tasks_end_check(histories, model_turn=False))
 
     def _advance(
         self, plays: Sequence[Play], stage: Callable[[list[TextHistory]], list[TextHistory]]

@@ -75,14 +75,17 @@ def test_a_soft_cap_is_noticed_while_the_logits_are_still_small():
     assert "caps" in Policy(model).why_padded
 
 
-def test_a_model_that_drops_a_custom_mask_fails_the_probe():
+@pytest.mark.parametrize(("kind", "reason"), [("eager", "own forward"), ("sdpa", "does not pass on")])
+def test_a_model_that_drops_a_custom_mask_fails_the_probe(kind, reason):
     def drop(module, args, kwargs):
+        kwargs.pop("tree_attention", None)
         custom = kwargs["attention_mask"] is not None and kwargs["attention_mask"].ndim == 4
         return args, kwargs | ({"attention_mask": None} if custom else {})
 
     model = tiny.model("llama")
+    model.set_attn_implementation(kind)
     model.model.register_forward_pre_hook(drop, with_kwargs=True)
-    assert "own forward" in Policy(model).why_padded
+    assert reason in Policy(model).why_padded
 
 
 def test_a_model_that_neither_path_samples_correctly_is_refused():

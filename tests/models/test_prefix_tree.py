@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from text_env.models.grouping import group
+from text_env.models.grouping import group, how_many_fit
 from text_env.models.prefix_tree import PrefixTree
 
 SEQUENCES = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=8), min_size=1, max_size=8)
@@ -24,7 +24,7 @@ def test_each_distinct_token_is_one_node_that_sees_exactly_its_own_prefix(sequen
         assert [tree.tokens[node] for node in path] == sequence
         assert [tree.positions[node] for node in path] == list(range(len(sequence)))
         assert [seen[node] for node in path] == [path[: stop + 1] for stop in range(len(path))]
-        assert tree.find([*sequence, 9, 0]) == path
+        assert tree.insert(sequence) == path
 
 
 @given(SEQUENCES, st.integers(1, 30), st.booleans(), st.integers(0, 3))
@@ -37,6 +37,20 @@ def test_groups_hold_each_sequence_once_and_only_a_lone_one_passes_the_budget(
         own = [sequences[index] for index in members]
         tokens = len(prefixes(own)) if as_tree else len(own) * max(map(len, own))
         assert len(own) == 1 or tokens + growth * len(own) <= budget
+
+
+@given(SEQUENCES, SEQUENCES)
+def test_remembering_the_last_sequences_changes_no_path(first, second):
+    plain, tree = PrefixTree(), PrefixTree()
+    for sequences in first, second, [a + b for a, b in zip(first, second, strict=False)]:
+        assert tree.insert_all(sequences) == [plain.insert(sequence) for sequence in sequences]
+
+
+@given(SEQUENCES, st.integers(1, 30), st.integers(0, 3))
+def test_as_many_of_the_first_sequences_are_admitted_as_fit_and_at_least_one(sequences, budget, growth):
+    counts = range(1, len(sequences) + 1)
+    fitting = [count for count in counts if len(prefixes(sequences[:count])) + growth * count <= budget]
+    assert how_many_fit(sequences, budget, growth) == max(fitting, default=1)
 
 
 def test_a_shared_prefix_is_paid_for_once():

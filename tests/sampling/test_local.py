@@ -131,6 +131,26 @@ def test_the_cache_stays_within_its_budget():
     assert 50 < max(sizes) <= 100
 
 
+class Talk(Simulation):
+    def start(self, seed):
+        return "abcdefgh"[seed]
+
+    def after_turn(self, turn):
+        return "cdef"
+
+
+@pytest.mark.parametrize(("cache_tokens", "most"), [(None, 1), (500, 2)])
+def test_long_episodes_are_not_read_anew_at_every_turn_even_where_they_outgrow_the_cache(cache_tokens, most):
+    policy = policy_of("llama")
+    sampler = LocalSampler(policy, Choice(), 1, frozenset(), cache_tokens)
+    fed, problems = count_tokens(policy), [Problem("train", seed) for seed in range(8)]
+    environment = TextEnvironment(tokenizer=TOKENIZER, max_turns=30, sampler=sampler)
+    episodes = environment.play(Task(simulation=Talk, prompt=""), problems, range(8))
+    assert [(len(episode.turns), episode.end) for episode in episodes] == [(30, "max_turns")] * 8
+    total = sum(len(context.inputs) for episode in episodes for context in contexts_of(episode))
+    assert 2 * 500 < total <= sum(fed) <= most * total
+
+
 def test_no_cache_outlives_the_weights_that_made_it():
     policy = policy_of("llama")
     environment = TextEnvironment(

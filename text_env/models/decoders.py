@@ -76,16 +76,16 @@ class TreeDecoder:
     def start(self, contexts: list[list[int]], room: int) -> tuple[Tensor, Tensor]:
         """`room` is how many tokens `advance` may go on to add, over all rows."""
         cached = len(self._tree)
-        paths = [self._tree.insert(context) for context in contexts]
-        wanted = sorted({node for path in paths for node in path})
-        # Every token attends over the whole cache, so finished rows cost time as well as memory.
+        paths = self._tree.insert_all(contexts)
+        wanted = set().union(*paths)
+        # A decoded token attends over the whole cache, so finished rows cost time as well as memory.
         unwanted = len(self._tree) - len(wanted)
         if unwanted and (unwanted > len(wanted) or len(self._tree) + room > self._budget):
-            kept = [node for node in wanted if node < cached]
+            kept = sorted(node for node in wanted if node < cached)
             for store in (self._hidden, *self._cache.layers):
                 store.keep(kept)  # type: ignore[union-attr]
-            self._tree, cached = self._tree.subtree(wanted), len(kept)
-            paths = [self._tree.find(context) for context in contexts]
+            self._tree, cached = self._tree.subtree(sorted(wanted)), len(kept)
+            paths = self._tree.insert_all(contexts)
         self._tips = [path[-1] for path in paths]
         return self._compute(cached)
 
@@ -93,6 +93,12 @@ class TreeDecoder:
         cached, pairs = len(self._tree), zip(rows, chains, strict=True)
         self._tips = [node for row, chain in pairs for node in self._tree.insert(chain, self._tips[row])]
         return self._compute(cached)
+
+    @property
+    def slot_bytes(self) -> int:
+        """What the cache holds for each token, once it holds any."""
+        stores = (own for layer in self._cache.layers for own in (layer.keys, layer.values))  # type: ignore[union-attr]
+        return sum(own.nbytes for own in (self._hidden.tensor, *stores) if own is not None) // len(self._tree)
 
     def _compute(self, cached: int) -> tuple[Tensor, Tensor]:
         for start in range(cached, len(self._tree), _PREFILL_TOKENS):

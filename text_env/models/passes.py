@@ -4,7 +4,7 @@ The cut is a hook on the head's input. It needs no knowledge of the layers on ei
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -13,15 +13,17 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 from transformers.modeling_layers import GradientCheckpointingLayer
 
+from . import attention
 from .prefix_tree import PrefixTree
 
 Model = Any
 """A transformers model with an LM head, or a peft model around one."""
+_Setting = Callable[[], AbstractContextManager[None]]
 
 
-def hidden_states(model: Model, **inputs: Any) -> Tensor:
-    """What the LM head would be given, `[batch, tokens, width]`."""
-    with _checkpointed(model):
+def hidden_states(model: Model, again: _Setting = nullcontext, **inputs: Any) -> Tensor:
+    """What the LM head would be given, `[batch, tokens, width]`. A layer is recomputed within `again`."""
+    with _checkpointed(model, again):
         return _forward(model, lambda hidden: hidden[:, :0], inputs)[1]
 
 
@@ -48,20 +50,21 @@ def own_logits(model: Model, hidden_TD: Tensor) -> Tensor:
 
 def tree_states(model: Model, tree: PrefixTree, start: int, stop: int, cache: Any = None) -> Tensor:
     """Hidden states of a tree's nodes `start` to `stop`, where `cache` holds the earlier ones."""
+    inputs = {
+        "input_ids": torch.tensor([tree.tokens[start:stop]], device=model.device),
+        "position_ids": torch.tensor([tree.positions[start:stop]], device=model.device),
+        "cache": cache,
+        "use_cache": cache is not None,
+    }
     if start == 0 and tree.positions[stop - 1] == stop - 1:
         # One unbranched sequence, which may be long: spare it a mask of its length squared.
-        mask = torch.ones((1, stop), dtype=torch.long, device=model.device)
-    else:
-        unseen = torch.from_numpy(~tree.visibility(start, stop)).to(model.device)[None, None]
-        mask = torch.zeros_like(unseen, dtype=model.dtype).masked_fill_(unseen, torch.finfo(model.dtype).min)
-    return hidden_states(
-        model,
-        input_ids=torch.tensor([tree.tokens[start:stop]], device=model.device),
-        position_ids=torch.tensor([tree.positions[start:stop]], device=model.device),
-        attention_mask=mask,
-        cache=cache,
-        use_cache=cache is not None,
-    )[0]
+        return hidden_states(model, **inputs, attention_mask=torch.ones_like(inputs["input_ids"]))[0]
+    if not attention.takes_blocks(model):
+        mask = attention.additive(tree.visibility(start, stop), model)
+        return hidden_states(model, **inputs, attention_mask=mask)[0]
+    within, plan = partial(attention.by_blocks, model), attention.TreeAttention(tree, start, stop, model)
+    with within():
+        return hidden_states(model, within, **inputs, tree_attention=plan)[0]
 
 
 def padded(sequences: list[list[int]], side: str, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -83,13 +86,15 @@ def log_probabilities(logits: Tensor, temperature: float) -> Tensor:
 
 
 @contextmanager
-def _checkpointed(model: Model) -> Iterator[None]:
+def _checkpointed(model: Model, again: _Setting) -> Iterator[None]:
     """Honour gradient checkpointing, which transformers does only in training mode, where dropout is on."""
     modules = model.modules() if torch.is_grad_enabled() else ()
     layers = [m for m in modules if isinstance(m, GradientCheckpointingLayer) and m.gradient_checkpointing]
     own = [vars(layer).get("forward") for layer in layers]  # accelerate's hooks put one there
     for layer in layers:
-        vars(layer)["forward"] = partial(checkpoint, layer.forward, use_reentrant=False)
+        vars(layer)["forward"] = partial(
+            checkpoint, layer.forward, use_reentrant=False, context_fn=lambda: (nullcontext(), again())
+        )
     try:
         yield
     finally:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
+from transformers.activations import GELUTanh, NewGELUActivation
 
 from . import passes
 from .grouping import group
@@ -56,6 +57,7 @@ class Policy(nn.Module):
         _keep_trainable(model)
         if fast_path:
             use_onednn(model)
+            _fuse_activations(model)
         self.why_padded = why_padded(model, fast_path)
         self.window = window_of(model.config)
         self.value_head = value_head or _zero_head(model)
@@ -145,6 +147,14 @@ def _zero_head(model: Model) -> nn.Linear:
     nn.init.zeros_(head.weight)
     nn.init.zeros_(head.bias)
     return head
+
+
+def _fuse_activations(model: Model) -> None:
+    """GPT-2 spells out its GELU in eight operations, each of which makes a tensor. torch has it in one."""
+    for module in list(model.modules()):
+        for name, child in module.named_children():
+            if type(child) is NewGELUActivation:
+                setattr(module, name, GELUTanh())
 
 
 def _keep_trainable(model: Model) -> None:

@@ -1,6 +1,8 @@
 """Token sequences merged where they begin alike, so that each distinct token is computed once."""
 
+from bisect import bisect_left, bisect_right
 from collections.abc import Sequence
+from operator import itemgetter
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +18,7 @@ class PrefixTree:
         self.parents: list[int] = []
         self.positions: list[int] = []
         self._children: dict[tuple[int, int], int] = {}
+        self._recent: list[tuple[list[int], list[int]]] = [([], [])]  # sequences, sorted, and their nodes
         self._recent_rows: dict[int, NDArray[np.bool_]] = {}
 
     def __len__(self) -> int:
@@ -34,14 +37,15 @@ class PrefixTree:
         """The node of each token, where the sequence follows `node`."""
         return [node := self.child(node, token) for token in sequence]
 
-    def find(self, sequence: Sequence[int]) -> list[int]:
-        """The nodes of the longest prefix that the tree holds."""
-        path: list[int] = []
-        for token in sequence:
-            if (node := self._children.get((path[-1] if path else ROOT, token))) is None:
-                break
-            path.append(node)
-        return path
+    def insert_all(self, sequences: Sequence[list[int]]) -> list[list[int]]:
+        """Each one's nodes. Contexts grow turn by turn, so what the last call saw is not walked again."""
+        paths = []
+        for sequence in sequences:
+            before, path = self._recent[bisect_right(self._recent, sequence, key=itemgetter(0)) - 1]
+            path = path[: shared_length(before, sequence)]
+            paths.append(path + self.insert(sequence[len(path) :], path[-1] if path else ROOT))
+        self._recent = sorted([([], []), *zip(sequences, paths, strict=True)])
+        return paths
 
     def subtree(self, nodes: Sequence[int]) -> "PrefixTree":
         """A tree of `nodes`, numbered in that order. A node's parent must come before it."""
@@ -66,3 +70,9 @@ class PrefixTree:
             known[node] = row
         self._recent_rows = dict(enumerate(rows, start))
         return rows
+
+
+def shared_length(first: list[int], second: list[int]) -> int:
+    """Of the prefix that both have."""
+    lengths = range(1, min(len(first), len(second)) + 1)
+    return bisect_left(lengths, True, key=lambda length: first[:length] != second[:length])

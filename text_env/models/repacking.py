@@ -20,10 +20,14 @@ _FEWEST, _MOST = 2**24, 2**29  # parameters: a smaller model gains nothing, and 
 _ROWS = 32  # a hint to oneDNN; any number of rows works
 
 
+def is_bound_by_weights(model: Model) -> bool:
+    """Whether a pass over a few tokens is spent on streaming the weights. That is measured only on a CPU."""
+    return bool(model.device.type == "cpu" and model.num_parameters() >= _FEWEST)
+
+
 def is_worthwhile(model: Model) -> bool:
-    plain = model.device.type == "cpu" and model.dtype == torch.float32 and onednn.is_available()
-    size = sum(own.numel() for own in model.parameters())
-    return plain and not getattr(model, "is_quantized", False) and _FEWEST <= size <= _MOST
+    plain = model.dtype == torch.float32 and not getattr(model, "is_quantized", False)
+    return plain and onednn.is_available() and is_bound_by_weights(model) and model.num_parameters() <= _MOST
 
 
 @contextmanager

@@ -11,8 +11,9 @@ from torch import Tensor
 from ..codec import Codec
 from ..models import repacking
 from ..models.decoders import PaddedDecoder, TreeDecoder
-from ..models.grouping import group
+from ..models.grouping import group, how_many_fit
 from ..models.policy import Policy
+from ..tasks.play import Play
 from .choice import Choice
 from .guesses import Guesser
 from .model import Draft, ModelSampler
@@ -20,7 +21,7 @@ from .model import Draft, ModelSampler
 # A pass over a few tokens is spent on streaming the weights, so that some more are nearly free.
 _TOKENS_A_PASS = 40
 _FEWEST_TO_REPACK = 4  # rows; for fewer, the copy costs more than it saves
-_SMALLEST_TO_GUESS = 2**24  # parameters; below, a pass costs less than the guessing
+_FEWEST_CACHED, _MOST_CACHED = 2**14, 2**17  # tokens
 
 
 @dataclass
@@ -40,16 +41,15 @@ class LocalSampler(ModelSampler):
         choice: Choice,
         max_new_tokens: int | None,
         eos_ids: frozenset[int],
-        cache_tokens: int = 16384,
+        cache_tokens: int | None = _FEWEST_CACHED,
     ) -> None:
         self.policy = policy
         self.choice = choice
         self.max_new_tokens = max_new_tokens
         self.eos_ids = eos_ids
-        self.cache_tokens = cache_tokens
+        self.cache_tokens = cache_tokens or _room_in_cache(policy)
         self.window = policy.window
-        large = sum(own.numel() for own in policy.parameters()) >= _SMALLEST_TO_GUESS
-        self.guessing = policy.fast and large and policy.model.device.type == "cpu"  # unmeasured elsewhere
+        self.guessing = policy.fast and repacking.is_bound_by_weights(policy.model)
         self.repacking = policy.fast and repacking.is_worthwhile(policy.model)
         self._unpacked, self._changes = False, ExitStack()
         self._decoder: TreeDecoder | PaddedDecoder | None = None
@@ -68,6 +68,13 @@ class LocalSampler(ModelSampler):
                 yield
         finally:
             self._decoder = None
+
+    def room_for(self, plays: Sequence[Play]) -> int:
+        """Contexts that outgrew the cache together would evict each other, and be read anew at every turn."""
+        if not self.policy.fast:
+            return len(plays)
+        contexts = [play.history.token_ids for play in plays]
+        return how_many_fit(contexts, self.cache_tokens, self.max_new_tokens or 0)
 
     def write(self, drafts: Sequence[Draft], codec: Codec) -> None:
         growth = max((draft.room for draft in drafts), default=0)
@@ -119,3 +126,14 @@ class LocalSampler(ModelSampler):
                 else:
                     waiting.append(row)
         return sorted(waiting, key=lambda row: row.output)
+
+
+@torch.no_grad()
+def _room_in_cache(policy: Policy) -> int:
+    """The tokens that fit in 1 GB, or in a tenth of a GPU. Free memory is not asked, so that runs repeat."""
+    if not policy.fast:  # which holds the activations of all these tokens at once
+        return _FEWEST_CACHED
+    decoder, device = TreeDecoder(policy.model, budget=1), policy.model.device
+    decoder.start([[0]], room=0)
+    memory = torch.cuda.get_device_properties(device).total_memory // 10 if device.type == "cuda" else 10**9
+    return min(max(int(memory) // decoder.slot_bytes, _FEWEST_CACHED), _MOST_CACHED)

@@ -24,6 +24,10 @@ class Sampler:
         """The segments of each play's next turn, which takes no context past `max_length` tokens."""
         raise NotImplementedError
 
+    def room_for(self, plays: Sequence[Play]) -> int:
+        """How many of the first plays should take a turn now; at least one. The rest wait."""
+        return len(plays)
+
     def limit(self, max_length: int | None) -> int | None:
         """The most tokens in a context, all limits taken together."""
         return min(

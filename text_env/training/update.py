@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from accelerate import Accelerator
 from torch import Tensor
+from torch.nn.utils import clip_grads_with_norm_, get_total_norm
 
 from ..errors import TextEnvError
 from ..models.policy import Context, Policy
@@ -130,8 +131,11 @@ class Update:
 
     def _apply(self, tokens: Tokens) -> Report:
         """Step the optimiser, unless the gradient is not finite or the policy has run away."""
-        limit = self.options.max_grad_norm or math.inf
-        norm = float(self.accelerator.clip_grad_norm_(self.policy.parameters(), limit))
+        self.accelerator.unscale_gradients(self.optimizer)
+        reached = [own for own in self.policy.parameters() if own.grad is not None]
+        total = get_total_norm([own.grad for own in reached if own.grad is not None])
+        if (norm := float(total)) > (limit := self.options.max_grad_norm or math.inf):
+            clip_grads_with_norm_(reached, limit, total)
         applied = math.isfinite(norm) and not tokens.log_ratios.exp().mean() > self.options.max_ratio
         if applied:
             self.optimizer.step()

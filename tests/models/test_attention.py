@@ -1,0 +1,68 @@
+import random
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from tests import tiny
+from text_env.models import attention, grouping
+from text_env.models.policy import Context, Policy
+from text_env.models.prefix_tree import PrefixTree
+
+
+def unlike(count, length, shared=5):
+    """Sequences that share a prompt, and in pairs a little more."""
+    draw = random.Random(0)
+    tails = [[2 + at // 2] * 3 + [at % 2] + draw.choices(range(40), k=length + at) for at in range(count)]
+    return [Context([*[7] * shared, *tail], [shared + 1, shared + len(tail) - 1]) for tail in tails]
+
+
+def scores_and_gradients(policy, contexts):
+    logprobs = policy(contexts, 1.0).logprobs
+    gradients = torch.autograd.grad(logprobs.sum(), list(policy.model.parameters()))
+    return logprobs, torch.cat([own.flatten() for own in gradients])
+
+
+@given(
+    st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=12), min_size=1, max_size=8),
+    st.floats(0, 0.9),
+    st.integers(0, 20),
+)
+def test_blocks_cover_every_query_once_with_every_key_that_it_sees(sequences, cached, call):
+    tree = PrefixTree()
+    tree.insert_all(sequences)
+    seen = tree.visibility(int(cached * len(tree)), len(tree))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(grouping, "_GATHERING", 1)
+        found = grouping.blocks(seen, call)
+    assert [row for rows, _ in found for row in range(len(seen))[rows]] in ([], list(range(len(seen))))
+    for rows, keys in found:
+        assert keys.tolist() == seen[rows].any(0).nonzero()[0].tolist()
+
+
+@pytest.mark.parametrize("architecture", tiny.FAST)
+@pytest.mark.parametrize("variant", ["plain", "checkpointed", "eager"])
+def test_attention_by_blocks_gives_the_padded_paths_scores_and_gradients(architecture, variant):
+    contexts, model = unlike(6, 90), tiny.model(architecture).double()
+    expected = scores_and_gradients(Policy(model, fast_path=False), contexts)
+    if variant == "checkpointed":
+        model.activation_checkpointing_enable()
+    model.set_attn_implementation(kind := "eager" if variant == "eager" else "sdpa")
+    policy = Policy(model)
+    assert policy.fast
+    # Llama's eager attention takes its softmax in float32.
+    torch.testing.assert_close(scores_and_gradients(policy, contexts), expected, atol=1e-4, rtol=1e-4)
+    assert model.config._attn_implementation == kind
+
+
+def test_unlike_episodes_in_one_pack_pay_little_for_each_others_tokens(monkeypatch):
+    policy, pairs, own = Policy(tiny.model("llama")), [], torch.nn.functional.scaled_dot_product_attention
+
+    def counted(query, key, *rest, **options):
+        pairs.append(query.shape[2] * key.shape[2])
+        return own(query, key, *rest, **options)
+
+    monkeypatch.setattr(attention.torch.nn.functional, "scaled_dot_product_attention", counted)
+    policy(contexts := unlike(20, 150), 1.0)
+    assert 0 < sum(pairs) <= tiny.SIZES["num_hidden_layers"] * sum(len(c.inputs) ** 2 for c in contexts)
