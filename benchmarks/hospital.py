@@ -5,9 +5,8 @@ import time
 
 from text_env import Call, Outcome
 from text_env.actor import Actor
-from text_env.display import estimate
 from text_env.episode import Problem
-from text_env.scoring import Tally
+from text_env.scoring import Tally, estimate
 from text_env.settings import PlaySettings, resolve
 from text_env.tasks.task import Task
 

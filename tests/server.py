@@ -26,6 +26,7 @@ class FakeServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
         self.requests, self.headers = [], []
+        self.models = ["served"]
         self.closing, self.lock = Event(), Lock()
         self.answer = lambda body: "Hello."
 
@@ -56,6 +57,12 @@ class _Handler(BaseHTTPRequestHandler):
             return
         reply = completion(reply) if isinstance(reply, str) else reply
         status, text = reply if isinstance(reply, tuple) else (200, json.dumps(reply))
+        self._send(status, text)
+
+    def do_GET(self):
+        self._send(200, json.dumps({"data": [{"id": name} for name in self.server.models]}))
+
+    def _send(self, status, text):
         self.send_response(status)
         self.send_header("Content-Type", "application/json")
         self.send_header("Content-Length", str(len(text.encode())))

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 
+import text_env
 from text_env import Run, check
 from text_env.cli.main import main
 
@@ -39,7 +40,7 @@ def test_the_tutorial_runs_from_its_first_file_to_its_last(in_tmp, capsys, monke
         "train": "--max_steps 2 --batch_size 16 --warm_start_episodes 400 --eval_episodes 8",
         "check": "--strict",
     }
-    for line in re.findall(r"^text-env (?!check --config)(.*)", text, re.M):
+    for line in re.findall(r"^text-env (?!\w+ --config lora)(.*)", text, re.M):
         words = line.split()
         assert main([*words, *less.get(words[0], "").split()]) == 0, capsys.readouterr()
 
@@ -50,3 +51,17 @@ def test_the_tutorial_runs_from_its_first_file_to_its_last(in_tmp, capsys, monke
 
     Path("clinic.py").write_text(dict(files)["clinic.py"].replace("def finish", "def unused"))
     assert "end at once" in check("clinic.py")[0].text
+
+
+def test_the_api_page_lists_every_public_name_and_only_members_that_exist():
+    page = (Path(__file__).parents[1] / "docs/api.md").read_text("utf-8")
+    rows = dict(re.findall(r"^\| `(\w+)` \|([^|]*)\|", page, re.M))
+    assert sorted(rows) == sorted(text_env.__all__)
+    made = {
+        "Task": text_env.Task(simulation=text_env.Simulation),
+        "Endpoint": text_env.Endpoint("http://127.0.0.1/v1", "name"),
+        "TextHistory": text_env.TextHistory("a", [1]),
+    }
+    for name, members in rows.items():
+        owner = made.get(name, getattr(text_env, name))
+        assert set(re.findall(r"\w+", members)) <= {*dir(owner), *getattr(owner, "__annotations__", ())}, name

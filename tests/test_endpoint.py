@@ -8,7 +8,7 @@ from tests.server import HANG, FakeServer, completion
 from text_env import Endpoint, Outcome, Run, Simulation, Task, TextEnvError, tool
 from text_env.actor import Actor
 from text_env.cli.main import main
-from text_env.endpoint import NoReply
+from text_env.endpoint import NoReply, endpoint_for
 from text_env.episode import Problem
 from text_env.settings import EvalSettings
 from text_env.threads import concurrently
@@ -37,8 +37,9 @@ class Jar(Simulation):
 
 
 def play(server, native=True, count=1, **settings):
-    settings = EvalSettings(endpoint=server.url, endpoint_model="big", **settings)
-    actor = Actor.of_endpoint(Task(simulation=Jar, instructions="Count."), settings, native)
+    settings = EvalSettings(**settings)
+    endpoint = endpoint_for(settings, server.url, "big", settings.endpoint_key_variable)
+    actor = Actor.of_endpoint(Task(simulation=Jar, instructions="Count."), settings, endpoint, native)
     episodes = list(actor.play([Problem("train", seed) for seed in range(count)], 0))
     return episodes[0] if count == 1 else episodes
 
@@ -211,7 +212,7 @@ def test_the_key_reaches_the_server_and_no_file_or_output(server, monkeypatch, i
             f"--endpoint http://127.0.0.1:1/v1 --endpoint_model big --endpoint_key_variable {KEY}",
             "not its value",
         ),
-        ("--endpoint http://127.0.0.1:1/v1", "both endpoint and endpoint_model"),
+        ("--model_name_or_path small --endpoint_model big", "needs endpoint"),
         ("--endpoint http://127.0.0.1:1/v1 --endpoint_model big --policy expert", "only one of"),
     ],
 )
@@ -260,6 +261,27 @@ def test_the_named_key_alone_is_sent_and_is_masked_however_it_is_escaped(server,
     monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "authorization: Bearer other\nX-Secret: other")
     server.answers((401, KEY.replace("/", "\\u002F") + " " + KEY.replace("/", "\\/")))
     with pytest.raises(TextEnvError, match=r"401: \[key\] \[key\] Check"):
-        Endpoint(server.url, "big", "MINE").chat(HELLO)
+        Endpoint(server.url, "big", key_variable="MINE").chat(HELLO)
     assert server.headers[0]["authorization"] == f"Bearer {KEY}"
     assert "other" not in str(server.headers)
+
+
+def test_a_server_with_one_model_needs_no_name_and_one_with_more_lists_them(server, capsys):
+    command = ["eval", "--task", "calculator", "--endpoint", server.url, "--episodes", "2", "--json"]
+    assert main(command) == 0
+    assert json.loads(capsys.readouterr().out)["player"] == server.requests[0]["model"] == "served"
+    server.models = ["small", "large"]
+    assert main(command) == 2
+    assert "serves 2 models: small, large. Name the model" in capsys.readouterr().err
+
+
+def test_an_endpoint_in_a_file_is_as_one_in_a_flag_and_gives_way_to_another_player(server, in_tmp):
+    Path("served.yaml").write_text(
+        f"task: calculator\nendpoint: {server.url}\ndialect: line\neval_episodes: 2"
+    )
+    assert main(["eval", "--config", "served.yaml", "--policy", "expert"]) == 0
+    assert not server.requests
+    assert main(["eval", "--config", "served.yaml"]) == 0
+    assert (server.requests[0]["max_completion_tokens"], "tools" in server.requests[0]) == (1024, False)
+    assert main(["eval", "--config", "served.yaml", "--task", "hospital"]) == 0
+    assert server.requests[-1]["max_completion_tokens"] == 2048

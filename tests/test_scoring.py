@@ -47,3 +47,8 @@ def test_an_unscored_episode_is_counted_and_not_taken_as_zero():
     assert (summary["mean"], summary["unscored"], summary["components"]) == (1, 1, {"reward": 1})
     with pytest.raises(TextEnvError, match="unscored"):
         tally([None]).summary()
+
+
+def test_components_add_up_to_the_mean_where_a_small_split_is_played_unevenly():
+    summary = tally([1.0, 0.0, 1.0], problems=[0, 1, 0]).summary()
+    assert (summary["mean"], summary["components"]) == (0.5, {"reward": 0.5})

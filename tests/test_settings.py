@@ -2,7 +2,7 @@ from pathlib import Path
 
 import pytest
 
-from text_env import TextEnvError
+from text_env import Simulation, Task, TextEnvError
 from text_env.cli.flags import Parser
 from text_env.settings import Settings, read_yaml, resolve
 
@@ -80,3 +80,34 @@ def test_template_options_are_typed_and_laid_over_earlier_ones(typed):
         "date_string": "1 May",
         "enable_thinking": False,
     }
+
+
+@pytest.mark.parametrize(
+    ("given", "warned"),
+    [
+        ({"algorithm": "grpo", "lam": 0.9, "gamma": 0.9}, ["gamma, lam have no effect under GRPO."]),
+        ({"use_peft": False, "lora_r": 4}, ["lora_r has no effect without use_peft."]),
+        ({"judge_weight": 2}, ["judge_weight has no effect without judge_model."]),
+        ({"use_peft": False, "lam": 0.9, "num_generations": 4}, []),  # the task's lora_alpha was not chosen
+        ({"format_version": 1, "algorithm": "grpo", "lam": 0.9}, []),
+    ],
+)
+def test_a_chosen_setting_that_has_no_effect_is_named(given, warned, caplog):
+    resolve(Settings, given)
+    assert caplog.messages == warned
+
+
+def test_what_a_run_stores_beside_its_settings_is_no_setting():
+    with pytest.raises(TextEnvError, match="Unknown setting 'tools'"):
+        resolve(Settings, {"tools": [len]})
+
+
+def test_a_tasks_defaults_cannot_hold_its_options():
+    with pytest.raises(TextEnvError, match="cannot hold task_args"):
+        resolve(Settings, {"task": Task(simulation=Simulation, defaults={"task_args": {"size": 3}})})
+
+
+@pytest.mark.parametrize(("chosen", "rate"), [({}, 1.5e-5), ({"learning_rate": 1e-3}, 1e-3)])
+def test_a_runs_default_rate_for_lora_does_not_pass_to_training_every_weight(chosen, rate):
+    stored = resolve(Settings, chosen)[1].stored | {"format_version": 1}
+    assert resolve(Settings, stored, {"use_peft": "false"})[1].rate == rate

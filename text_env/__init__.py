@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .agent import load_agent
+    from .agent import Agent, load_agent
     from .api import train
     from .checking.check import check
     from .endpoint import Endpoint
     from .environment import TextEnvironment
-    from .episode import Call, Episode, Problem, Turn
+    from .episode import Call, Episode, Problem, Reward, Turn
     from .errors import TextEnvError
     from .history import Segment, TextHistory
     from .legacy.config import PPOConfig
@@ -20,16 +20,17 @@ if TYPE_CHECKING:
         AutoModelForSeq2SeqLMWithValueHead,
         create_reference_model,
     )
+    from .quoting import printable
     from .runs.entries import Entry
     from .runs.folder import Run
     from .tasks.simulation import Outcome, Simulation, Unscored, tool
     from .tasks.tables import read_table
     from .tasks.task import Task
     from .tasks.tool import BadArguments
-    from .transcript import printable
 
 
 __all__ = [
+    "Agent",
     "AutoModelForCausalLMWithValueHead",
     "AutoModelForSeq2SeqLMWithValueHead",
     "BadArguments",
@@ -42,6 +43,7 @@ __all__ = [
     "PPOConfig",
     "PPOTrainer",
     "Problem",
+    "Reward",
     "Run",
     "Segment",
     "Simulation",
@@ -74,11 +76,13 @@ _MODULES = {
     "Call": "episode",
     "Endpoint": "endpoint",
     "check": "checking.check",
+    "Agent": "agent",
     "load_agent": "agent",
+    "Reward": "episode",
     "Problem": "episode",
     "Entry": "runs.entries",
     "Run": "runs.folder",
-    "printable": "transcript",
+    "printable": "quoting",
     "read_table": "tasks.tables",
     "Episode": "episode",
     "Outcome": "tasks.simulation",

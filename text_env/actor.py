@@ -1,9 +1,11 @@
 """A task and whoever plays it, set up from a run's settings."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import islice
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
 from .dialects.choice import dialect_for, thinking_for
@@ -15,11 +17,13 @@ from .episode import Episode, Problem, Split
 from .errors import unknown
 from .judging.judge import Judge
 from .processes import ALONE, Processes
+from .quoting import printable
+from .runs.folder import SETTINGS_FILE
 from .sampling.sampler import Sampler
 from .sampling.scripted import ScriptedSampler
 from .sampling.served import ServedSampler
 from .seeds import keyed_seed
-from .settings import EvalSettings, PlaySettings
+from .settings import PlaySettings, read_yaml
 from .tasks.task import Task
 
 if TYPE_CHECKING:
@@ -56,11 +60,9 @@ class Actor:
         return cls.of_sampler(task, settings, ScriptedSampler(task.policies[name]))
 
     @classmethod
-    def of_endpoint(cls, task: Task, settings: EvalSettings, native: bool) -> Self:
-        limits = settings.endpoint_timeout, settings.endpoint_retries, settings.endpoint_concurrency
-        names = str(settings.endpoint), str(settings.endpoint_model), settings.endpoint_key_variable
+    def of_endpoint(cls, task: Task, settings: PlaySettings, endpoint: Endpoint, native: bool) -> Self:
         dialect = Served(native, thinking_for(settings))
-        sampler = ServedSampler(Endpoint(*names, *limits), settings, dialect)
+        sampler = ServedSampler(endpoint, settings, dialect)
         return cls.of_sampler(task, settings, sampler, dialect=dialect)
 
     @classmethod
@@ -117,6 +119,12 @@ def open_model(name: str, task: Task, settings: PlaySettings) -> "ModelSource":
     from .models.loading import ModelSource
 
     source = ModelSource.open(name, settings.trust_remote_code)
+    if (stored := Path(name, SETTINGS_FILE)).is_file() and (
+        was := read_yaml(stored).get("dialect")
+    ) != settings.dialect:
+        logging.getLogger(__name__).warning(
+            printable(f"{name} was trained with --dialect {was}, and is to play in {settings.dialect}.")
+        )
     check_prompts(source, task, settings)
     if settings.eval_episodes:
         next(task.problems(settings.eval_split))

@@ -9,13 +9,19 @@ from .episode import Episode, Problem
 from .errors import TextEnvError
 from .runs.folder import saved_model
 from .runs.stored_settings import check_task, portable
-from .settings import PlaySettings, resolve
+from .settings import PlaySettings, Settings, resolve
 from .tasks.loading import load_task
 from .tasks.questions import Question
 from .tasks.rows import RowReader
 from .tasks.simulation import Simulation
 from .tasks.task import Task
 from .tasks.tool import Function
+
+_SETTINGS = {
+    name
+    for name in PlaySettings.model_fields
+    if not name.startswith(("task", "model", "eval", "judge", "endpoint"))
+}
 
 
 class _Lent(Task):
@@ -79,7 +85,7 @@ def load_agent(
     Args:
         run: A `Run`, or the folder of a run, a checkpoint or an exported model.
         tools: For a task with shared tools. Without them, the run's task file is imported for its own.
-        **settings: Those of `text-env eval`, such as `temperature`, `max_turns` or `device`. Tools run on
+        **settings: Those that shape play, such as `temperature`, `max_turns` or `device`. Tools run on
             the caller's thread, unless a `tool_timeout` is given.
 
     Raises:
@@ -87,14 +93,15 @@ def load_agent(
     """
     folder, config = saved_model(Path(getattr(run, "path", run)))
     wording = config["wording"]
-    if "model_name_or_path" in settings:
-        raise TextEnvError("The model is the run's own, so load_agent takes no model_name_or_path.")
+    for name in settings.keys() - _SETTINGS:
+        if name in Settings.model_fields:
+            raise TextEnvError(f"load_agent plays the run's own model, unscored, so it takes no {name}.")
     if tools is None and wording["shared_tools"]:
         names = ", ".join(wording["shared_tools"])
         try:
             if config["task"] is None:
                 raise TextEnvError("Its settings name no task file.")
-            check_task(config, Path(getattr(run, "path", run)))
+            check_task(config, folder, {})
             shared = load_task(config["task"], config["task_args"]).shared_tools
         except TextEnvError as error:
             raise TextEnvError(f"Pass the model's tools ({names}) as tools=. {error}") from None

@@ -18,9 +18,11 @@ from rich.text import Text
 
 from .dialects.dialect import Dialect
 from .episode import Episode
+from .quoting import printable
 from .runs.folder import Run
+from .scoring import estimate
 from .settings import Settings
-from .transcript import episode_view, legend, printable
+from .transcript import episode_view, legend
 
 Item = TypeVar("Item")
 Metrics = Mapping[str, Any]
@@ -170,10 +172,8 @@ class Display:
         self.say(f"  {compare}{'' if settings.task else ' --task YOUR_TASK.py'}", "bold")
 
     def stopped(self, run: Run) -> None:
-        self.say(
-            f"The run is saved as of step {run.checkpoints[-1]}, in {run.checkpoint(run.checkpoints[-1])}. "
-            "To go on:"
-        )
+        when = f"step {step}" if (step := run.checkpoints[-1]) else "its warm start"
+        self.say(f"The run is saved as of {when}, in {run.checkpoint(step)}. To go on:")
         self.say(f"  {_command('train', '--resume_from_checkpoint', str(run.path))}", "bold")
 
     def score(self, label: str, summary: Mapping[str, Any]) -> None:
@@ -183,7 +183,7 @@ class Display:
                 self.say(f"  {name}: {estimate(figure)}")
 
     def evaluation(self, result: Mapping[str, Any]) -> None:
-        fields = {"player": result["player"], "score": estimate(result)}
+        fields = {"task": str(result["task"]), "player": result["player"], "score": estimate(result)}
         fields["over"] = f"{_sample(result)} of the {result['split']} split"
         for key in ("components", "metrics", "levels"):
             if result[key].keys() - {"reward"}:
@@ -247,14 +247,6 @@ def trend(rewards: Sequence[float]) -> str:
     low, high = min(means), max(means)
     bars = "".join(_BARS[round((mean - low) / (high - low or 1) * (len(_BARS) - 1))] for mean in means)
     return f"{bars}  ({low:.3g} to {high:.3g})"
-
-
-def estimate(summary: Mapping[str, Any], sign: str = "") -> str:
-    mean = f"{summary['mean']:{sign}.3f}"
-    if summary["ci95"] is None:
-        return f"{mean} (one problem, so no interval)"
-    low, high = summary["ci95"]
-    return f"{mean} (95% interval {low:{sign}.3f} to {high:{sign}.3f})"
 
 
 def duration(seconds: float) -> str:

@@ -13,10 +13,12 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, Field, ValidationError
 
 from .errors import TextEnvError
-from .transcript import printable
+from .quoting import printable
+from .settings import PlaySettings
 
 # A server that refuses one of these by name is asked again without it.
 _OPTIONAL = "top_k", "seed", "chat_template_kwargs", "response_format", "thinking_token_budget"
+_NAME_IT = "Name the model, as with --endpoint_model."
 _TOO_LONG = re.compile(
     r"context[ _](length|size|window)|maximum model length|prompt is too long", re.IGNORECASE
 )
@@ -63,6 +65,14 @@ class _Completion(BaseModel):
     choices: list[_Choice] = Field(min_length=1)
 
 
+class _Listed(BaseModel):
+    id: str
+
+
+class _Models(BaseModel):
+    data: list[_Listed]
+
+
 @dataclass(frozen=True)
 class Reply:
     text: str
@@ -73,11 +83,11 @@ class Reply:
 
 
 class Endpoint:
-    """A served model. Nothing is contacted before `chat`, which any thread may call.
+    """A served model. Nothing is contacted before `chat` or `model`, which any thread may use.
 
     Args:
         url: Where the API begins, such as `http://localhost:8000/v1`.
-        model: The name that the server knows the model by.
+        model: The name that the server knows the model by. With None it must list just one.
         key_variable: The environment variable that holds the key. With None no key is read or sent.
         timeout: Seconds that the server may stay silent.
         retries: After a time-out, a lost connection, a 429 or a server error, with back-off.
@@ -87,7 +97,8 @@ class Endpoint:
     def __init__(
         self,
         url: str,
-        model: str,
+        model: str | None = None,
+        *,
         key_variable: str | None = None,
         timeout: float = 120,
         retries: int = 3,
@@ -97,7 +108,7 @@ class Endpoint:
             import openai
         except ModuleNotFoundError:
             raise TextEnvError("An endpoint needs openai. Install it with: pip install openai") from None
-        self.url, self.model, self.concurrency = _checked(url), model, concurrency
+        self.url, self._model, self.concurrency = _checked(url), model, concurrency
         self._key = _key(key_variable)
         # The package would fill these from its own variables, which are meant for another server.
         custom = (
@@ -116,6 +127,24 @@ class Endpoint:
         self._slots = BoundedSemaphore(concurrency)
         self._refused: dict[str, object] = {}
         self._has_answered = False
+
+    @property
+    def model(self) -> str:
+        import openai
+
+        if self._model is None:
+            try:
+                listed = self._client.models.with_raw_response.list(extra_headers=self._headers).text
+                names = [own.id for own in _Models.model_validate_json(self._hidden(listed)).data]
+            except (openai.APIError, ValidationError) as error:
+                cause = " ".join(self._hidden(str(error)).split())
+                raise TextEnvError(f"{self.url} did not list its models: {cause:.200} {_NAME_IT}") from None
+            if len(names) != 1:
+                raise TextEnvError(
+                    f"{self.url} serves {len(names)} models: {', '.join(names):.400}. {_NAME_IT}"
+                )
+            self._model = names[0]
+        return self._model
 
     def chat(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> Reply:
         """One completion. `options` are further fields of the request; those that are None are left out.
@@ -191,6 +220,11 @@ class Endpoint:
             return text
         in_json = (rf"(?:\\?{re.escape(own)}|(?i:\\u{ord(own):04x}))" for own in self._key)
         return re.sub("".join(in_json), "[key]", text)
+
+
+def endpoint_for(settings: PlaySettings, url: str, model: str | None, key_variable: str | None) -> Endpoint:
+    limits = {name: getattr(settings, f"endpoint_{name}") for name in ("timeout", "retries", "concurrency")}
+    return Endpoint(url, model, key_variable=key_variable, **limits)
 
 
 class Failures:

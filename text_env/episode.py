@@ -16,7 +16,7 @@ End = Literal[
     "max_turns",
     "max_length",  # the context reached its limit or the model's window
     "timeout",  # a simulation's tool ran out of time, so its state is unknown
-    "stopped",  # an overridden method of the environment completed the history
+    "stopped",  # a subclass, a person, a failed endpoint or a spent script ended it
 ]
 
 
@@ -102,6 +102,13 @@ class Episode:
         for reward in self.rewards:
             totals[reward.name] = totals.get(reward.name, 0.0) + reward.value
         return totals
+
+    @property
+    def score_text(self) -> str:
+        """The score with its components, or why there is none."""
+        text = f"unscored: {self.unscored}" if self.score is None else f"{self.score:.4g}"
+        parts = [f"{name} {value:.3g}" for name, value in self.components.items()]
+        return f"{text} ({', '.join(parts)})" if len(parts) > 1 else text
 
     @property
     def calls(self) -> list[Call]:

@@ -1,5 +1,6 @@
 """Scoring a model, a run or a scripted policy on held-out problems."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -8,10 +9,11 @@ from typing import Any
 
 from .actor import Actor, load_actor
 from .display import Display
+from .endpoint import endpoint_for
 from .episode import Episode
 from .errors import TextEnvError, unknown
 from .judging.judge import judge_for
-from .runs.folder import Run, saved_model
+from .runs.folder import CONFIG_FILE, SETTINGS_FILE, Run, run_around, saved_model
 from .runs.stored_settings import stored_settings
 from .runs.writer import RunWriter, check_free
 from .scoring import Tally
@@ -19,6 +21,8 @@ from .settings import EvalSettings, PlaySettings, resolve
 from .tasks.task import Task
 
 _DEFAULT_EPISODES = PlaySettings.model_fields["eval_episodes"].default
+_LIMITS = "max_turns", "max_new_tokens", "max_tool_response"
+_OF_AN_ENDPOINT = "endpoint", "endpoint_model", "endpoint_key_variable"
 _SERVED_TOKENS = 1024  # a turn, beside its thinking; tasks' own limits are cut to fit small models
 
 
@@ -31,7 +35,10 @@ def evaluate(
     recipe: Mapping[str, Any] | None = None,
 ) -> dict[str, Any]:
     """The summary of one player and, with `against`, its paired difference from another."""
-    task, settings = _resolve(flags, run, policy, recipe or {})
+    recipe = {key: value for key, value in (recipe or {}).items() if key != "output_dir"}
+    if policy is not None or "model_name_or_path" in flags:  # the flags' player beats the file's
+        recipe = {key: value for key, value in recipe.items() if key not in _OF_AN_ENDPOINT}
+    task, settings = _resolve(flags, run, policy, recipe)
     check_free(settings.output_dir)
     first: Actor | str = settings.model_name_or_path
     if policy is not None:
@@ -41,7 +48,13 @@ def evaluate(
             raise TextEnvError(
                 "An endpoint makes native calls or, with --dialect line, writes them as lines."
             )
-        first = Actor.of_endpoint(task, settings, native=flags.get("dialect") != "line")
+        endpoint = endpoint_for(
+            settings, settings.endpoint, settings.endpoint_model, settings.endpoint_key_variable
+        )
+        settings = settings.model_copy(update={"endpoint_model": endpoint.model})
+        first = Actor.of_endpoint(
+            task, settings, endpoint, native={**recipe, **flags}.get("dialect") != "line"
+        )
     elif run is not None and "model_name_or_path" not in flags:
         first = _final(run)
     # Found before anything is played, so that a wrong name costs no time.
@@ -67,7 +80,7 @@ def evaluate(
                 writer = stack.enter_context(closing(RunWriter.create(settings.output_dir, "", config)))
             if writer:
                 writer.add_episodes("eval", [episode])
-        result = {"player": name, "split": settings.eval_split} | tally.summary()
+        result = {"task": settings.task, "player": name, "split": settings.eval_split} | tally.summary()
         if second is not None:
             other = Tally.of(episodes_of(second, str(against)), task.statistics)
             result |= {"against": {"name": against} | other.summary(), "difference": tally.difference(other)}
@@ -84,16 +97,30 @@ def _resolve(
         raise TextEnvError(
             "Give only one of --policy, --model_name_or_path and --endpoint; --against compares two players."
         )
-    if run is None and not players and "model_name_or_path" not in recipe:
+    given = {**recipe, **flags}
+    if run is None and not players and not (given.get("model_name_or_path") or given.get("endpoint")):
         raise TextEnvError(
             "Say what to evaluate: --run DIR, --model_name_or_path MODEL, --policy NAME or --endpoint URL."
         )
-    stored = {} if run is None else stored_settings(Run.open(run), {**recipe, **flags})
-    own = {key: value for key, value in recipe.items() if key != "output_dir"}
-    if "endpoint" in flags:
-        budget = str(flags.get("thinking_token_budget", stored.get("thinking_token_budget")))
-        stored["max_new_tokens"] = _SERVED_TOKENS + (int(budget) if budget.isdecimal() else 0)
-    task, settings = resolve(EvalSettings, stored, own, flags)
+    stored = {}
+    if run is not None:
+        config = saved_model(Path(run))[1] if Path(run, SETTINGS_FILE).is_file() else Run.open(run).config
+        stored = stored_settings(config, Path(run), given)
+    lifted: dict[str, Any] = {}
+    if given.get("endpoint") and "max_new_tokens" not in given:
+        budget = str((stored | given).get("thinking_token_budget"))
+        lifted["max_new_tokens"] = _SERVED_TOKENS + (int(budget) if budget.isdecimal() else 0)
+    task, settings = resolve(EvalSettings, stored, lifted, recipe, flags)
+    if lifted:
+        most = max(own.get("max_new_tokens", 0) for own in (lifted, task.defaults, stored))
+        settings = settings.model_copy(update={"max_new_tokens": most})
+    if stored and given.keys() & {"task", "task_args"}:
+        for key in _LIMITS:
+            if key not in given and (usual := task.defaults.get(key, 0)) > (kept := getattr(settings, key)):
+                logging.getLogger(__name__).warning(
+                    f"The run's {key} of {kept} holds, where this task has {usual}. To change it, pass "
+                    f"--{key}."
+                )
     if not settings.eval_episodes:
         if "eval_episodes" in flags:
             raise TextEnvError("--episodes must be at least 1.")
@@ -109,14 +136,14 @@ def _opponent(name: str, task: Task, settings: PlaySettings, run: str | None) ->
     if name in ("start", "warm"):
         if run is None:
             raise TextEnvError(f"--against {name} is a model that a run began with, so it needs --run.")
-        opened = Run.open(run)
+        opened = Run.open(run_around(Path(run)))
         if name == "warm" and not opened.checkpoint(0).is_dir():
             raise TextEnvError(f"{run} had no warm start.")
         return str(opened.checkpoint(0) if name == "warm" else opened.config["model_name_or_path"])
     if name in task.policies:
         return Actor.of_script(task, settings, name)
     if Path(name).is_dir():
-        return _final(name) if Path(name, "config.yaml").exists() else name
+        return _final(name) if Path(name, CONFIG_FILE).exists() else name
     error = unknown("opponent", name, ["start", "warm", *task.policies])
     raise TextEnvError(f"{error} --against also takes the folder of a run or a model.")
 

@@ -7,7 +7,7 @@ from threading import Thread
 from typing import Any
 
 from .dialects.arguments import named
-from .episode import Call, CallError
+from .episode import Call
 from .errors import TextEnvError
 from .tasks.play import Play
 from .tasks.simulation import Outcome
@@ -58,10 +58,8 @@ def answer_turn(
         if closed():
             turn.calls.append(replace(call, result="Not run.", error="not_run"))
             continue
-        outcome, error = _run(play, call, find)
-        if play.simulation and error in (None, "exception", "timeout"):  # the same in every dialect
-            call = replace(call, arguments=named(play.tools[call.name], call.arguments))
-        turn.calls.append(replace(call, result=_shorten(outcome.text, most_characters), error=error))
+        outcome, call = _run(play, call, find)
+        turn.calls.append(replace(call, result=_shorten(outcome.text, most_characters)))
     if not closed() and (added := play.after_turn(turn)) is not None:
         outcome, turn.note = added, _shorten(added.text, most_characters)
         if turn.calls and turn.note:
@@ -69,17 +67,20 @@ def answer_turn(
     return outcome
 
 
-def _run(play: Play, call: Call, find: Callable[[str], Tool | None]) -> tuple[Outcome, CallError | None]:
+def _run(play: Play, call: Call, find: Callable[[str], Tool | None]) -> tuple[Outcome, Call]:
+    """Also returns the call as it is to be recorded."""
     if call.error is not None:
-        return Outcome(call.result), call.error
+        return Outcome(call.result), call
     if (tool := find(call.name)) is None:
-        return Outcome(f"Unknown tool {call.name}."), "unknown_tool"
+        return Outcome(f"Unknown tool {call.name}."), replace(call, error="unknown_tool")
     try:
-        # A copy, or a tool could change the call that is stored.
-        function = tool.bind(deepcopy(_within_limits(named(tool, call.arguments))))
+        arguments = _within_limits(named(tool, call.arguments))  # again, as text may have unfolded into JSON
+        function = tool.bind(deepcopy(arguments))  # or a tool could change the call that is stored
     except BadArguments as error:
-        return Outcome(f"Tool error: {error}"), "bad_arguments"
-    return play.call(call.name, function)
+        return Outcome(f"Tool error: {error}"), replace(call, error="bad_arguments")
+    outcome, fault = play.call(call.name, function)
+    by_name = play.simulation and fault != "bad_arguments"  # and so the same in every dialect
+    return outcome, replace(call, arguments=arguments if by_name else call.arguments, error=fault)
 
 
 def _storable(call: Call) -> Call:

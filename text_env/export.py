@@ -8,13 +8,13 @@ from typing import Any
 import torch
 import yaml
 
-from .display import estimate
 from .errors import TextEnvError
 from .models.loading import ModelSource
 from .runs import atomic
 from .runs.folder import SETTINGS_FILE, Run, saved_model
 from .runs.stored_settings import portable
 from .runs.writer import check_free
+from .scoring import estimate
 from .tasks.loading import is_file
 
 _MOMENTS = {"before": "Before training", "warm": "After the warm start", "after": "This model"}
@@ -24,13 +24,15 @@ def export(path: Path, out: Path, dtype: str, trusted: bool = False) -> None:
     """An adapter is merged in float32, and then rounded. The folder appears whole or not at all."""
     folder, config = saved_model(path)
     check_free(str(out), "folder")
+    if (out := out.resolve()) == Path.cwd():
+        raise TextEnvError("An export takes the place of its folder, which cannot be the working one.")
     source = ModelSource.open(str(folder), trusted)
     model = source.load("float32", torch.device("cpu")).to(getattr(torch, dtype))
     run = Run(folder.parent)
     summary = run.summary if folder == run.final and run.finished else {}
     try:
-        out.absolute().parent.mkdir(parents=True, exist_ok=True)
-        with atomic.writing(out.absolute()) as partial:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with atomic.writing(out) as partial:
             model.save_pretrained(partial)
             source.tokenizer.save_pretrained(partial)
             (partial / SETTINGS_FILE).write_text(yaml.safe_dump(_public(config), sort_keys=False), "utf-8")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, chain, pairwise, takewhile
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 if TYPE_CHECKING:
@@ -11,6 +11,7 @@ if TYPE_CHECKING:
 
 Source = Literal["prompt", "model", "tool", "forced"]
 _BROKEN_TURN = {"model", "forced"}
+_FEWEST_FOLDED = 3  # lines
 
 
 @dataclass
@@ -29,6 +30,12 @@ class Segment:
     advantages: list[float] | None = None
     kls: list[float] | None = None
     """Log-probability under the policy, less that under the reference."""
+
+    def shared_lines(self, other: str) -> str:
+        """The lines that open both this text and `other`, if there are enough for a view to fold."""
+        pairs = zip(self.text[:-1].split("\n")[:-1], other.split("\n"), strict=False)
+        lines = [f"{line}\n" for line, _ in takewhile(lambda pair: pair[0] == pair[1], pairs)]
+        return "".join(lines) if len(lines) >= _FEWEST_FOLDED else ""
 
 
 class TextHistory:
@@ -84,7 +91,7 @@ class TextHistory:
     def token_ids(self) -> list[int]:
         if "tokens" in self._tensors:
             return self.tokens.tolist()
-        return [token for segment in self.segments for token in segment.token_ids]
+        return list(chain.from_iterable(segment.token_ids for segment in self.segments))
 
     @property
     def token_count(self) -> int:

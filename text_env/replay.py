@@ -12,6 +12,7 @@ from .environment import TextEnvironment
 from .episode import End, Episode, Reward
 from .history import Segment, TextHistory
 from .judging.rubric import PREFIX
+from .quoting import contrast
 from .sampling.sampler import Sampler
 from .settings import PlaySettings
 from .tasks.play import Play
@@ -95,16 +96,3 @@ def _rewards(what: str, stored: Episode, fresh: Episode, turn: int | None) -> It
     for was, reward in zip_longest(then, now, fillvalue=Reward("", math.nan)):
         if was.name != reward.name or not math.isclose(was.value, reward.value, abs_tol=1e-12):
             yield contrast(what, *({own.name: own.value for own in side} for side in (then, now)))
-
-
-def contrast(what: str, then: object, now: object, *, labels: tuple[str, str] = ("stored", "now")) -> str:
-    """Long texts are shown from a little before where they part."""
-    first, second = repr(then), repr(now)
-    at = next((at for at, pair in enumerate(zip_longest(first, second)) if pair[0] != pair[1]), 0)
-    start, width = max(at - 60, 0), max(map(len, labels))
-    shown = (
-        "…" * bool(start) + own[start:][:200] + "…" * (len(own) > start + 200) for own in (first, second)
-    )
-    return "\n".join(
-        [f"{what}:", *(f"  {label:>{width}}: {text}" for label, text in zip(labels, shown, strict=True))]
-    )

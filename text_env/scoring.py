@@ -25,7 +25,7 @@ class Tally:
     """A task's own."""
     _kept: list[Episode] = field(default_factory=list)
     _unscored: str | None = None
-    _components: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    _components: list[tuple[Problem | None, dict[str, float]]] = field(default_factory=list)
     _metrics: dict[str, list[float]] = field(default_factory=lambda: defaultdict(list))
 
     @classmethod
@@ -46,8 +46,7 @@ class Tally:
         if episode.score is not None:
             if self.statistics:
                 self._kept.append(replace(episode, histories=[], turns=[]))
-            for name, value in episode.components.items():
-                self._components[name] += value
+            self._components.append((episode.problem, episode.components))
 
     @property
     def scores(self) -> list[float]:
@@ -60,8 +59,16 @@ class Tally:
     @property
     def components(self) -> dict[str, float]:
         """Means over the scored episodes, so that they add up to the mean score."""
-        count = len(self.scores)
-        return {name: total / count for name, total in self._components.items()}
+        return self._component_means(lambda results: [value for _, value in results])
+
+    def _component_means(
+        self, weigh: Callable[[list[tuple[Problem | None, float]]], list[float]]
+    ) -> dict[str, float]:
+        names = dict.fromkeys(name for _, own in self._components for name in own)
+        return {
+            name: fmean(weigh([(problem, own.get(name, 0.0)) for problem, own in self._components]))
+            for name in names
+        }
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -91,7 +98,7 @@ class Tally:
             "unscored_example": self._unscored,
             "mean": fmean(by_problem),
             "ci95": wilson_interval(by_problem) if passes else t_interval(by_problem),
-            "components": self.components,
+            "components": self._component_means(_by_problem),
             "metrics": self.metrics,
             "levels": self.levels,
             "ends": dict(self.ends.most_common()),
@@ -120,6 +127,14 @@ class Tally:
             raise TextEnvError("No problem was scored on both sides, so there is nothing to compare.")
         by_problem = _by_problem(differences)
         return {"pairs": len(differences), "mean": fmean(by_problem), "ci95": t_interval(by_problem)}
+
+
+def estimate(summary: Mapping[str, Any], sign: str = "") -> str:
+    mean = f"{summary['mean']:{sign}.3f}"
+    if summary["ci95"] is None:
+        return f"{mean} (one problem, so no interval)"
+    low, high = summary["ci95"]
+    return f"{mean} (95% interval {low:{sign}.3f} to {high:{sign}.3f})"
 
 
 def wilson_interval(rates: Sequence[float]) -> Interval:

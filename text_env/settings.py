@@ -1,5 +1,6 @@
 """Every setting, once. The flags, the YAML keys and the arguments of `train` are all made from these."""
 
+import logging
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,11 +10,13 @@ import yaml
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator, model_validator
 
 from .errors import TextEnvError, unknown
+from .idle import idle_settings
 from .tasks.loading import is_file, load_task
 from .tasks.task import DialectName, Task
 
 RUN_KEYS = ("format_version", "versions", "tools", "wording")
 """What a run's `config.yaml` holds beside its settings."""
+_RATES: dict[Any, float] = {True: 3e-4, False: 1.5e-5}  # with LoRA, and without
 _SECONDS = {"d": 86_400, "h": 3600, "m": 60, "s": 1}
 _SPAN = r"(\d+(?:\.\d+)?)([dhms])"
 
@@ -78,7 +81,9 @@ class PlaySettings(BaseModel):
     judge_weight: float = _setting(1.0, "What full marks add to the task's own score.", gt=0)
     judge_max_tokens: int = _setting(1024, "The most tokens in a judge's reply.", ge=1)
     judge_attempts: int = _setting(3, "Replies to ask for before an episode is left unscored.", ge=1)
-    endpoint_timeout: float = _setting(120.0, "Seconds that any endpoint may stay silent.", gt=0, le=1e6)
+    endpoint_timeout: float = _setting(
+        120.0, "Seconds that a served player or judge may stay silent.", gt=0, le=1e6
+    )
     endpoint_retries: int = _setting(3, "After a time-out, a 429 or a server error.", ge=0)
     endpoint_concurrency: int = _setting(8, "The most requests under way at one endpoint.", ge=1, le=1024)
     max_failures: int = _setting(
@@ -96,7 +101,9 @@ class PlaySettings(BaseModel):
     )
     fast_path: bool = _setting(True, "Compute shared tokens once, where the model allows it.")
     rollout_batch_size: int = _setting(32, "The most episodes in play at once.", ge=1)
-    cache_tokens: int = _setting(16384, "The most tokens in the sampler's cache.", ge=1)
+    cache_tokens: int | None = _setting(
+        None, "The most tokens in the sampler's cache; by default 1 GB of them, or a tenth of a GPU.", ge=1
+    )
 
     @field_validator("*", mode="before")
     @classmethod
@@ -127,13 +134,15 @@ class EvalSettings(PlaySettings):
 
     output_dir: str | None = _setting(None, "Store the episodes there, to view or to imitate.", min_length=1)
     endpoint: str | None = _setting(None, "Play with a served model, at an OpenAI-compatible address.")
-    endpoint_model: str | None = _setting(None, "The name that the server knows it by.", min_length=1)
+    endpoint_model: str | None = _setting(
+        None, "The name that the server knows it by, if it has several.", min_length=1
+    )
     endpoint_key_variable: str | None = _setting(None, "The environment variable that holds the key.")
 
     @model_validator(mode="after")
     def _served(self) -> Self:
-        if (self.endpoint is None) != (self.endpoint_model is None):
-            raise ValueError("A served model needs both endpoint and endpoint_model")
+        if self.endpoint is None and self.endpoint_model is not None:
+            raise ValueError("endpoint_model needs endpoint, the address of its server")
         return self
 
 
@@ -255,7 +264,7 @@ class Settings(PlaySettings):
 
     @property
     def rate(self) -> float:
-        return self.learning_rate or (3e-4 if self.use_peft else 1.5e-5)
+        return self.learning_rate or _RATES[self.use_peft]
 
 
 Kind = TypeVar("Kind", bound=PlaySettings)
@@ -272,15 +281,32 @@ def resolve(kind: type[Kind], *layers: Mapping[str, Any]) -> tuple[Task, Kind]:
     else:
         reference, given["task"] = str(reference), _absolute(reference)
     task = load_task(reference, given["task_args"])
+    for key in task.defaults.keys() & {"task", "task_args"}:
+        raise TextEnvError(
+            f"A task's defaults cannot hold {key}. Give its options defaults where they are defined."
+        )
     values = {
         key: value for key, value in _merge([task.defaults, given], kind).items() if key in kind.model_fields
     }
     if Path(str(values.get("model_name_or_path"))).is_dir() and values["model_name_or_path"]:
         values["model_name_or_path"] = Path(values["model_name_or_path"]).resolve()
+    settings = validated(kind, values)
+    chosen = {key for layer in layers if not is_stored(layer) for key in layer}
+    for message in idle_settings(settings, chosen):
+        logging.getLogger(__name__).warning(message)
+    return task, settings
+
+
+def validated(kind: type[Kind], values: Mapping[str, Any]) -> Kind:
     try:
-        return task, kind.model_validate(values)
+        return kind.model_validate(values)
     except ValidationError as error:
         raise TextEnvError(" ".join(map(_describe, error.errors()))) from None
+
+
+def is_stored(layer: Mapping[str, Any]) -> bool:
+    """Whether it is a run's own, which lists every setting, chosen or not."""
+    return "format_version" in layer
 
 
 def read_yaml(path: str | Path) -> dict[str, Any]:
@@ -316,7 +342,7 @@ def _merge(layers: Any, kind: type[PlaySettings]) -> dict[str, Any]:
     merged: dict[str, Any] = {"task_args": {}}
     for layer in layers:
         for key in layer:
-            if key not in (*Settings.model_fields, *kind.model_fields, *RUN_KEYS):
+            if key not in (*Settings.model_fields, *kind.model_fields, *RUN_KEYS * is_stored(layer)):
                 raise unknown("setting", str(key), Settings.model_fields)
         options = layer.get("task_args") or {}
         if not isinstance(options, Mapping):
@@ -325,6 +351,12 @@ def _merge(layers: Any, kind: type[PlaySettings]) -> dict[str, Any]:
         same_task = "task" not in merged or _absolute(layer.get("task", merged["task"])) == _absolute(
             merged["task"]
         )
+        if (
+            is_stored(merged)
+            and merged.get("learning_rate") == _RATES.get(merged.get("use_peft"))
+            and "use_peft" in layer
+        ):
+            merged["learning_rate"] = None  # it was the default for the stored use_peft
         earlier, later = (own.get("chat_template_kwargs") for own in (merged, layer))
         if isinstance(earlier, Mapping) and isinstance(later, Mapping):
             layer = {**layer, "chat_template_kwargs": {**earlier, **later}}

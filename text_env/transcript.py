@@ -1,9 +1,7 @@
 """Coloured views of histories and episodes. Each segment is also labelled, so none needs colour."""
 
 import io
-import re
 from dataclasses import replace
-from itertools import takewhile
 from typing import TYPE_CHECKING, Any, get_args
 
 import rich
@@ -13,17 +11,10 @@ from rich.text import Text
 
 from .episode import Episode
 from .history import Segment, Source, TextHistory
+from .quoting import printable
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
-
-# Control characters (but tab and newline), direction overrides and lone surrogates.
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str) -> str:
-    """Spell out whatever a terminal would act on instead of showing."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 def text_view(history: TextHistory) -> Table:
@@ -56,11 +47,8 @@ def episode_view(episode: Episode) -> Table:
 
 
 def outcome(episode: Episode) -> Text:
-    score = f"unscored: {episode.unscored}" if episode.score is None else _number(episode.score)
-    if len(episode.components) > 1:
-        score += f" ({', '.join(f'{name} {_number(value)}' for name, value in episode.components.items())})"
     style = episode.histories[-1].reward_color
-    return Text.assemble((printable(score), style), f"  ended: {episode.end}")
+    return Text.assemble((printable(episode.score_text), style), f"  ended: {episode.end}")
 
 
 def legend(history: TextHistory) -> Text:
@@ -98,12 +86,11 @@ def _add_row(view: Table, label: str, text: Text) -> None:
 def _add_text(view: Table, history: TextHistory, first: TextHistory | None = None) -> None:
     """Lines that open both this context and the `first` are not shown again."""
     for segment in history.segments:
-        if first is not None and segment is history.segments[0]:
-            lines = segment.text.split("\n")
-            pairs = zip(lines[:-1], first.segments[0].text.split("\n"), strict=False)
-            if (shared := len(list(takewhile(lambda pair: pair[0] == pair[1], pairs)))) > 2:
-                _add_row(view, segment.source, Text(f"({shared} lines as in context 1)", "italic"))
-                segment = replace(segment, text="\n".join(lines[shared:]))
+        opens = segment is history.segments[0]
+        if first is not None and opens and (shared := segment.shared_lines(first.segments[0].text)):
+            count = shared.count("\n")
+            _add_row(view, segment.source, Text(f"({count} lines as in context 1)", "italic"))
+            segment = replace(segment, text=segment.text.removeprefix(shared))
         # Rows break lines anyway, so newlines at a segment's edges would be invisible without a sign.
         core = segment.text.strip("\n")
         before = len(segment.text) - len(segment.text.lstrip("\n"))

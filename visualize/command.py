@@ -27,6 +27,8 @@ def view(arguments: Sequence[str]) -> None:
     if flags.html or flags.plot:
         if printing:
             raise TextEnvError("--html and --plot show whole runs, so they take no choice of episodes.")
+        if flags.unfold or (flags.color_by and not flags.html):
+            raise TextEnvError("--unfold is for printed episodes, and --color_by for those and --html.")
         if flags.plot:
             from .plot import plot
 

@@ -8,6 +8,7 @@ from typing import Any
 from text_env import printable
 
 Lines = Sequence[Mapping[str, Any]]
+MOST_POINTS = 500
 _FIRST = {
     "reward/mean": "reward",
     "entropy": "entropy, nats a token",
@@ -23,7 +24,6 @@ _COUNTS = "ends/", "tool/errors/"  # absent from a step that had none
 
 @dataclass(frozen=True)
 class Curve:
-    key: str
     title: str
     points: list[tuple[float, float]]
     latest: float | None
@@ -44,7 +44,7 @@ def main_keys(runs: Sequence[Lines]) -> list[str]:
     return [key for key in _FIRST if key in keys][:6]
 
 
-def curve(lines: Lines, key: str, most: int = 500) -> Curve:
+def curve(lines: Lines, key: str, most: int = MOST_POINTS) -> Curve:
     """With more than `most` steps, each point is the mean of an equal span of them."""
     default = 0 if key.startswith(_COUNTS) else None
     pairs = ((line["step"], line.get(key, default)) for line in lines)
@@ -61,4 +61,4 @@ def curve(lines: Lines, key: str, most: int = 500) -> Curve:
         for line in checked[:: len(checked) // most + 1]
         for mean in [line["validation/mean"]]
     ]
-    return Curve(key, printable(_FIRST.get(key, key)), points, latest, validation)
+    return Curve(printable(_FIRST.get(key, key)), points, latest, validation)

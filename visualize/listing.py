@@ -49,7 +49,8 @@ class Reader:
         """Each held-out problem at `first` and after training, the largest gain first."""
         if not {first, "after"} <= set(self.run.names):
             return []
-        pairs = zip(self.run.entries(first), self.run.entries("after"), strict=False)
+        both = zip(self.run.entries(first), self.run.entries("after"), strict=False)
+        pairs = ((a, b) for a, b in both if a.problem == b.problem)  # a resumed run may change its split
         return sorted(pairs, key=lambda pair: (pair[0].score or 0) - (pair[1].score or 0))
 
     @cached_property
@@ -65,15 +66,13 @@ def training(names: Sequence[str]) -> list[str]:
 
 def named(run: Run, step: str) -> str:
     """The file of episodes that `--step` means."""
-    names = run.names
-    kind, _, number = step.rpartition("-")
-    kind = {"": "step", "val": "validation"}.get(kind, kind)
-    name = f"{kind}-{int(number):06d}" if number.isdecimal() else step
+    labels = run.labels
+    names, wanted = list(labels), re.sub(r"(?<!\d)0+(?=\d)", "", step).replace("validation-", "val-")
     if step == "last" and names:
         return (training(names) or names)[-1]
-    if name not in names:
+    if (name := {label: own for own, label in labels.items()}.get(wanted.removeprefix("step-"))) is None:
         steps = f"steps 1 to {len(training(names))}" if training(names) else "no steps"
-        others = [re.sub("validation-0*", "val-", own) for own in names if not own.startswith("step-")]
+        others = [label for label in labels.values() if not label.isdecimal()]
         shown = ", ".join([steps, *others[:4], *["and more"] * (len(others) > 4)])
         raise TextEnvError(f"{run.path} has no episodes of step '{step}'. It has: {shown}.")
     return name

@@ -3,14 +3,12 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
-from itertools import takewhile
 
 from text_env import Episode, Segment, printable
 
 from .colours import MODES
 
 _SUMMED = "logprob", "kl"
-_FEWEST_FOLDED = 3  # lines
 
 
 @dataclass(frozen=True)
@@ -41,15 +39,13 @@ def blocks_of(episode: Episode, other_prompt: str = "") -> list[Block]:
             blocks.append(Block("context", f"{context + 1} of {len(episode.histories)}"))
         for index, segment in enumerate(history.segments):
             if segment.source == "prompt":
-                blocks.append(_prompt(segment.text, [other_prompt, prompt_of(episode) if context else ""]))
+                blocks.append(_prompt(segment, [other_prompt, prompt_of(episode) if context else ""]))
             else:
                 tokens = list(_tokens(segment)) if segment.source == "model" else []
                 blocks.append(Block(segment.source, printable(segment.text), tokens))
             if (turn := turns.get((context, index - 1))) is not None:  # after the turn's results
                 blocks += _after_turn(episode, turn)
-    score = f"unscored: {episode.unscored}" if episode.score is None else f"{episode.score:.4g}"
-    parts = f" ({_listed(episode.components.items())})" if len(episode.components) > 1 else ""
-    blocks.append(Block("reward", printable(f"{score}{parts}; ended: {episode.end}")))
+    blocks.append(Block("reward", printable(f"{episode.score_text}; ended: {episode.end}")))
     blocks += [Block("metrics", _listed(episode.metrics.items()))] if episode.metrics else []
     return blocks + [Block("note", printable(f"{name}: {note}")) for name, note in episode.notes.items()]
 
@@ -58,20 +54,9 @@ def prompt_of(episode: Episode) -> str:
     return episode.histories[0].segments[0].text if episode.histories else ""
 
 
-def _prompt(text: str, others: Iterable[str]) -> Block:
-    lines = text.splitlines(keepends=True)
-    count = max(
-        len(
-            list(
-                takewhile(
-                    lambda pair: pair[0] == pair[1], zip(lines[:-1], other.splitlines(True), strict=False)
-                )
-            )
-        )
-        for other in others
-    )
-    count *= count >= _FEWEST_FOLDED
-    return Block("prompt", printable("".join(lines[count:])), shared=printable("".join(lines[:count])))
+def _prompt(segment: Segment, others: Iterable[str]) -> Block:
+    shared = max(map(segment.shared_lines, others), key=len)
+    return Block("prompt", printable(segment.text.removeprefix(shared)), shared=printable(shared))
 
 
 def _after_turn(episode: Episode, turn: int) -> Iterator[Block]:

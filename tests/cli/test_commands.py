@@ -53,7 +53,7 @@ def test_eval_of_a_run_repeats_its_own_figures_from_any_folder(toy_model, capsys
     assert {"episodes", "mean", "ci95", "components", "ends"} <= result.keys()
     assert result.pop("difference") == summary["difference"]
     assert result.pop("against") == summary["before"] | {"name": "start"}
-    assert (result.pop("player"), result.pop("split")) == ("final", "test")
+    assert [result.pop(key) for key in ("task", "player", "split")] == [tiny.__file__, "final", "test"]
     assert result == summary["after"] != summary["before"]
     assert evaluated(capsys, "--run", ".", "--against", ".", "--episodes", "9")["difference"] == {
         "pairs": 9,
@@ -149,3 +149,53 @@ def test_help_records_scripted_eval_and_wrong_values_need_no_torch():
     )
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
+
+
+def test_with_no_task_eval_names_the_default_and_check_refuses(capsys):
+    assert evaluated(capsys, "--policy", "expert", "--episodes", "2")["task"] == "calculator"
+    assert main(["check"]) == 2
+    assert "Say which task" in capsys.readouterr().err
+
+
+def test_a_saved_model_is_evaluated_with_its_own_settings_or_a_warning(toy_model, capsys, caplog):
+    flags = f"--task {tiny.__file__} --model_name_or_path {toy_model} --output_dir run --max_turns 1"
+    assert main(["train", *flags.split(), "--eval_episodes", "8"]) == 0
+    whole = evaluated(capsys, "--run", "run", "--against", "start")
+    for folder in "run/final", "run/checkpoints/step-000002":
+        assert evaluated(capsys, "--run", folder, "--against", "start") | {"player": ""} == whole | {
+            "player": ""
+        }
+    assert not caplog.messages
+    evaluated(capsys, "--run", "run", "--task_args", "prize=2", "--dialect", "line")
+    assert "max_turns of 1 holds, where this task has 2" in caplog.text
+    assert "was trained with --dialect request_call, and is to play in line" in caplog.text
+
+
+def test_an_address_among_stored_task_options_must_be_given_again(capsys):
+    Path("far.py").write_text(
+        "from tests import tiny\ndef task(url: str): return tiny.Task(simulation=tiny.Guess, "
+        "policies={'idle': lambda _: (yield 'red<submit>')})"
+    )
+    address = "--task_args", "url=http://127.0.0.1/unused"
+    evaluated(
+        capsys, "--task", "far.py", *address, "--policy", "idle", "--output_dir", "run", "--episodes", "2"
+    )
+    for command in "replay run", "eval --run run --policy idle":
+        assert main(command.split()) == 2
+        assert "A stored address is never contacted" in capsys.readouterr().err
+        assert main([*command.split(), *address]) == 0
+
+
+def test_an_export_follows_a_link_and_spares_the_working_folder(toy_model, monkeypatch, capsys):
+    assert (
+        main(["train", "--task", tiny.__file__, "--model_name_or_path", toy_model, "--output_dir", "run"])
+        == 0
+    )
+    for name in "target", "empty":
+        Path(name).mkdir()
+    Path("link").symlink_to("target")
+    assert main(["export", "run", "link"]) == 0
+    assert (Path("link").is_symlink(), Path("target/model.safetensors").is_file()) == (True, True)
+    monkeypatch.chdir("empty")
+    assert main(["export", "../run", "."]) == 2
+    assert "cannot be the working one" in capsys.readouterr().err

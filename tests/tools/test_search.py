@@ -51,8 +51,8 @@ def test_a_title_stands_before_its_text(tmp_path):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (LINES.encode() + b'{"text": ', "line 4, is not one JSON object"),
-        (b'\n{"body": "a"}', 'line 2, must be an object with a "text"'),
+        (LINES.encode() + b'{"text": ', "line 4 is not one JSON object"),
+        (b'\n{"body": "a"}', 'line 2 must have a "text"'),
         (LINES.encode("utf-16"), "not UTF-8"),
         (b"", "holds no text"),
     ],

@@ -79,6 +79,38 @@ def test_an_interrupted_run_resumes_to_the_same_bits(toy_model, settings, owner,
     assert contents(train(resume_from_checkpoint="run").path) == whole
 
 
+WARM = {"warm_start": "peeking", "warm_start_episodes": 20, "warm_start_epochs": 2}
+
+
+@pytest.mark.parametrize("max_steps", [0, 2])
+@pytest.mark.parametrize("how", ["signal", "clock", "crash"])
+def test_a_warm_start_that_stops_midway_goes_on_from_its_last_batch(
+    toy_model, how, max_steps, monkeypatch, capsys
+):
+    settings = WARM | {"max_steps": max_steps}
+    whole = run(toy_model, "whole", **settings)
+    with monkeypatch.context() as patch:
+        if how == "clock":
+            clock = [0.0]
+            patch.setattr(loop.time, "monotonic", lambda: clock[0])
+            at_call(patch, Update, "_apply", 4, lambda: clock.insert(0, 61.0))
+            assert run(toy_model, max_time="1m", **settings).summary.keys() >= {"after"}
+        else:  # a crash in an optimiser step leaves weights that must not be saved
+            at_call(
+                patch,
+                Update,
+                "_apply",
+                5 if how == "crash" else 4,
+                raising(KeyboardInterrupt) if how == "crash" else sending(signal.SIGINT),
+            )
+            with pytest.raises(KeyboardInterrupt):
+                run(toy_model, save_minutes=1e-9 if how == "crash" else 10, **settings)
+    resumed = train(resume_from_checkpoint="run", max_time=None)
+    assert "Resuming after batch 4 of the warm start." in capsys.readouterr().out
+    assert contents(resumed.path) == contents(whole.path)
+    assert resumed.summary["warm_start"]["losses"] == whole.summary["warm_start"]["losses"]
+
+
 @pytest.mark.parametrize(("largest", "saved"), [(10**6, 2), (0, 3)])
 def test_sigterm_takes_back_a_half_done_update_or_finishes_one_too_large_to_copy(
     toy_model, largest, saved, monkeypatch, capsys
@@ -89,7 +121,9 @@ def test_sigterm_takes_back_a_half_done_update_or_finishes_one_too_large_to_copy
     command = f"train --task {resumable.__file__} --model_name_or_path {toy_model} --output_dir run"
     command += " --resume_from_checkpoint auto"
     assert main(command.split()) == 143
-    assert "text-env train --resume_from_checkpoint run" in capsys.readouterr().out
+    said = capsys.readouterr().out
+    assert "text-env train --resume_from_checkpoint run" in said
+    assert ("Finishing this update" in said) == (not largest)
     assert Run.open("run").checkpoints == [saved]
     assert signal.getsignal(signal.SIGTERM) == signal.SIG_DFL
     for _ in range(2):
@@ -252,6 +286,9 @@ def test_no_code_is_run_from_a_run_folder(toy_model, capsys):
     for command in "eval --run run", "replay run", "train --resume_from_checkpoint run":
         assert main(command.split()) == 2
         assert "No code is run from inside run" in capsys.readouterr().err
+    shutil.copyfile(file, stored.final / "text_env.yaml")
+    assert main(["eval", "--run", "run/final"]) == 2
+    assert "No code is run from inside" in capsys.readouterr().err
     assert not Path("ran").exists()
 
 

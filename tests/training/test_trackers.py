@@ -1,4 +1,5 @@
 import json
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -59,6 +60,15 @@ def test_tensorboard_gets_the_metrics_and_transcripts(toy_model):
     )
 
 
+def test_tensorboard_gets_no_step_twice_from_a_run_that_went_back_to_a_checkpoint(toy_model):
+    run = trained(toy_model, report_to="tensorboard", save_steps=1)
+    for step in 2, 3:
+        shutil.rmtree(run.checkpoint(step))
+    train(tiny.task, resume_from_checkpoint=run, max_steps=4)
+    events = EventAccumulator(str(run.path / "tensorboard")).Reload()
+    assert [event.step for event in events.Scalars("reward/mean")] == [1, 2, 3, 4]
+
+
 def test_offline_wandb_gets_the_metrics_and_a_table(toy_model, in_tmp, monkeypatch):
     from wandb.proto.wandb_internal_pb2 import Record
 
@@ -75,6 +85,10 @@ def test_offline_wandb_gets_the_metrics_and_a_table(toy_model, in_tmp, monkeypat
     table = json.loads(min(folder.glob("files/media/table/*.json")).read_text())
     assert table["columns"] == ["step", "score", "end", "transcript"]
     assert table["data"][0][3].startswith("[prompt] Guess.")
+    train(tiny.task, resume_from_checkpoint=run, max_steps=4)
+    assert (
+        len({own.name for own in run.path.glob("wandb/offline-run-*/*.wandb")}) == 1
+    )  # named by the run's id
 
 
 def log_records(log):

@@ -10,6 +10,7 @@ import pytest
 from tests import stored
 from text_env.cli.main import main
 from text_env_visualize import colours
+from text_env_visualize.listing import Reader
 
 
 @pytest.fixture
@@ -168,3 +169,10 @@ def test_colours_stay_apart_for_colour_blind_readers_and_black_text_is_legible_o
     for palette in ([colours.shade(number, 1) for number in (-1, -0.5, 0, 0.5, 1)], colours.SOURCES.values()):
         assert min(np.linalg.norm(seen(a) - seen(b)) for a, b in combinations(palette, 2)) > 0.15
         assert min(linear(colour) @ [0.2126, 0.7152, 0.0722] + 0.05 for colour in palette) / 0.05 > 4.5
+
+
+def test_problems_are_compared_only_with_themselves(run):
+    assert Reader(run).pairs()
+    after = run.file("after")
+    after.write_text(after.read_text().replace('"split":"train"', '"split":"validation"'))
+    assert not Reader(run).pairs()

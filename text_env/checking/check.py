@@ -76,7 +76,7 @@ def _tools(trial: Trial) -> Iterator[Result]:
             if not about.keys() & {"type", "anyOf", "oneOf", "allOf", "$ref", "enum", "const"}:
                 text = f"{name}'s {parameter} has no type hint, so it gets whatever the model writes."
                 faults.append(Result("tools", "warning", text))
-    if not trial.tools and trial.task.simulation is not None and not faults:
+    if not trial.tools and trial.task.simulation is not None:
         yield Result("tools", "skipped", "The simulation has none. A method becomes one with @tool.")
     else:
         yield from faults or [

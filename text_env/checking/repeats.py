@@ -12,7 +12,7 @@ from typing import Any
 
 from ..episode import Episode
 from ..errors import TextEnvError
-from ..replay import contrast
+from ..quoting import contrast
 from ..settings import PlaySettings, resolve
 from .trial import Result, Trial, probe
 

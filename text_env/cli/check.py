@@ -14,12 +14,15 @@ _STYLES = {"ok": "green", "skipped": "dim", "warning": "yellow", "error": "red"}
 
 def run(arguments: Sequence[str], about: str) -> int:
     parser = Parser("check", f"{about} Exits with 1 after an error.")
+    parser.add_argument("--task", metavar="X", help=PlaySettings.model_fields["task"].description)
     parser.add_argument("--config", metavar="FILE", help="A YAML file of settings, as for train.")
     parser.add_argument("--episodes", type=int, metavar="N", help=f"For each policy. [{EPISODES}]")
     parser.add_argument("--strict", action="store_true", help="Exit with 1 after a warning too.")
-    parser.add_settings(PlaySettings, skip=["eval_episodes", "eval_split"])
+    parser.add_settings(PlaySettings, skip=["task", "eval_episodes", "eval_split"])
     flags = parser.parse(arguments)
     recipe = read_yaml(flags.pop("config")) if "config" in flags else {}
+    if "task" not in recipe | flags:  # or it would pass, on a task that the user never meant
+        parser.error("say which task, with --task")
     episodes, failing = flags.pop("episodes", EPISODES), {"error", flags.pop("strict", None) and "warning"}
     display, seen = Display(), set()
     display.console.file = sys.stdout

@@ -14,7 +14,7 @@ from .flags import Parser
 def run(arguments: Sequence[str], about: str) -> None:
     parser = Parser("eval", about)
     parser.add_argument(
-        "--run", metavar="DIR", help="A run's final model, with its task, settings and split."
+        "--run", metavar="DIR", help="A run, a checkpoint or an export, with its task, settings and split."
     )
     parser.add_argument("--config", metavar="FILE", help="A YAML file of settings, as for train.")
     parser.add_argument("--policy", metavar="NAME", help="One of the task's scripted policies.")

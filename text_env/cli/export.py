@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..display import Display
-from ..settings import PlaySettings
+from ..settings import PlaySettings, validated
 from .flags import Parser
 
 
@@ -15,13 +15,11 @@ def run(arguments: Sequence[str], about: str) -> None:
     parser.add_argument("--dtype", choices=["float32", "bfloat16"], help="Of the weights. [float32]")
     parser.add_settings(PlaySettings, only=["trust_remote_code"])
     flags = parser.parse(arguments)
+    trusted = validated(
+        PlaySettings, {"trust_remote_code": flags.get("trust_remote_code", False)}
+    ).trust_remote_code
 
     from ..export import export
 
-    export(
-        flags["run"],
-        flags["out"],
-        flags.get("dtype", "float32"),
-        str(flags.get("trust_remote_code")).lower() == "true",
-    )
+    export(flags["run"], flags["out"], flags.get("dtype", "float32"), trusted)
     Display().say(f"{flags['out']} holds the model. transformers loads it, and so does text_env.load_agent.")

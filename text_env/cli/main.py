@@ -47,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         else:
             raise unknown("command", command, [*_COMMANDS, *plug_ins.names])
     except TextEnvError as error:
-        from ..transcript import printable
+        from ..quoting import printable
 
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2

@@ -20,7 +20,9 @@ def run(arguments: Sequence[str], about: str) -> int:
     folder, most = Run.open(flags.pop("run")), flags.pop("per_step", None)
     if most is not None and most < 1:
         raise TextEnvError("--per_step must be at least 1.")
-    task, settings = resolve(PlaySettings, stored_settings(folder, flags, judged=False), flags)
+    task, settings = resolve(
+        PlaySettings, stored_settings(folder.config, folder.path, flags, judged=False), flags
+    )
     display, episodes = Display(), 0
     for name in display.track(folder.names, len(folder.names), "Replaying", "files of episodes"):
         for entry in folder.entries(name)[:most]:

@@ -19,7 +19,7 @@ _OPEN, _CLOSE = "<tool_call>", "</tool_call>"
 _BARE_CALL = re.compile(r'\{\s*"(?:type|name|parameters)"\s*:')  # Llama 3 puts no tags around one
 _FUNCTION = re.compile(r"\s*<function=([^<>\n]+)>(.*)</function>\s*", re.DOTALL)
 _PARAMETER = re.compile(r"\s*<parameter=([^<>\n]+)>\n?(.*)", re.DOTALL)
-_PROBE = Call("name", {"parameter": "value"})
+_PROBE = "name", {"parameter": "value"}
 
 
 class NativeCalls:
@@ -38,11 +38,11 @@ class NativeCalls:
         if not supports_tool_calling(template.tokenizer):
             return None
         try:
-            turn = template.turn({"content": "", "tool_calls": [tool_call("name", {"parameter": "value"})]})
+            turn = template.turn({"content": "", "tool_calls": [tool_call(*_PROBE)]})
         except TextEnvError:
             return None
         calls = cls(turn[max(turn.find(_OPEN), 0) :].removesuffix(template.end).strip())
-        return calls if calls._calls(calls._form, {}) == ("", [_PROBE]) else None
+        return calls if calls._calls(calls._form, {}) == ("", [Call(*_PROBE)]) else None
 
     def read(self, text: str, tools: Tools) -> tuple[str, list[Call]]:
         """The text before the first call, and the calls."""

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ..dialects.thinking import Thinking
-from ..endpoint import Endpoint, Failures, NoReply
+from ..endpoint import Endpoint, Failures, NoReply, endpoint_for
 from ..episode import Reward, Turn
 from ..errors import TextEnvError
 from ..settings import PlaySettings
@@ -58,8 +58,9 @@ def judge_for(task: Task, settings: PlaySettings) -> Judge | None:
         from .local import LocalMarker
 
         return Judge(rubric, LocalMarker(rubric, settings), settings)
-    limits = settings.endpoint_timeout, settings.endpoint_retries, settings.endpoint_concurrency
-    endpoint = Endpoint(settings.judge_endpoint, settings.judge_model, settings.judge_key_variable, *limits)
+    endpoint = endpoint_for(
+        settings, settings.judge_endpoint, settings.judge_model, settings.judge_key_variable
+    )
     return Judge(rubric, _ServedMarker(rubric, endpoint, settings), settings)
 
 

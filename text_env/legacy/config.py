@@ -5,11 +5,11 @@ import sys
 import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, get_args
 
 from ..errors import TextEnvError, unknown
 
-_KL_PENALTIES = ("kl", "abs", "mse", "full")
+KLPenalty = Literal["kl", "abs", "mse", "full"]
 _COUNTS = ("batch_size", "mini_batch_size", "gradient_accumulation_steps", "ppo_epochs")
 _NO_EFFECT = {"push_to_hub_if_best_kwargs": {}, "compare_steps": 1, "dataset_num_proc": None}
 
@@ -35,7 +35,7 @@ class PPOConfig:
     learning_rate: float = 1.41e-5
     adap_kl_ctrl: bool = True
     init_kl_coef: float = 0.2
-    kl_penalty: Literal["kl", "abs", "mse", "full"] = "kl"
+    kl_penalty: KLPenalty = "kl"
     target: float = 6.0
     horizon: float = 10000.0
     gamma: float = 1.0
@@ -81,8 +81,8 @@ class PPOConfig:
                 f"`batch_size` ({self.batch_size}) must be a multiple of "
                 f"`mini_batch_size * gradient_accumulation_steps` ({self.backward_batch_size})."
             )
-        if self.kl_penalty not in _KL_PENALTIES:
-            raise unknown("kl_penalty", self.kl_penalty, _KL_PENALTIES)
+        if self.kl_penalty not in get_args(KLPenalty):
+            raise unknown("kl_penalty", self.kl_penalty, get_args(KLPenalty))
         self.total_ppo_epochs = math.ceil(self.steps / self.batch_size)
         for name, default in _NO_EFFECT.items():
             if getattr(self, name) != default:

@@ -36,10 +36,7 @@ class Entry:
 
     @property
     def label(self) -> str:
-        """Its file as a person would say it, and as `text-env view --step` takes it."""
-        kind, _, step = self.name.rpartition("-")
-        short = {"step": "", "validation": "val-"}
-        return f"{short[kind]}{int(step)}" if kind in short and step.isdecimal() else self.name
+        return label_of(self.name)
 
     def __str__(self) -> str:
         return f"--step {self.label} --episode {self.number}"
@@ -47,6 +44,13 @@ class Entry:
 
 def step_name(step: int, kind: str = "step") -> str:
     return f"{kind}-{step:06d}"
+
+
+def label_of(name: str) -> str:
+    """A file of episodes as a person would say it, and as `text-env view --step` takes it."""
+    kind, _, step = name.rpartition("-")
+    short = {"step": "", "validation": "val-"}
+    return f"{short[kind]}{int(step)}" if kind in short and step.isdecimal() else name
 
 
 def step_of(name: str) -> float:

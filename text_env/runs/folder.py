@@ -11,11 +11,12 @@ from ..episode import Episode
 from ..errors import TextEnvError
 from ..settings import read_yaml
 from . import lines
-from .entries import Entry, brief, mentions, step_name, step_of
+from .entries import Entry, brief, label_of, mentions, step_name, step_of
 from .findings import Finding, find
 from .records import from_record
 
 FORMAT_VERSION = 1
+CONFIG_FILE, METRICS_FILE, SUMMARY_FILE = "config.yaml", "metrics.jsonl", "summary.json"
 SETTINGS_FILE = "text_env.yaml"
 """Beside a model's weights."""
 
@@ -29,8 +30,8 @@ class Run:
     @classmethod
     def open(cls, path: str | Path) -> Self:
         run = cls(Path(path))
-        if not (run.path / "config.yaml").is_file():
-            inside = sorted(run.path.glob("*/config.yaml"), key=lambda file: file.stat().st_mtime)
+        if not (run.path / CONFIG_FILE).is_file():
+            inside = sorted(run.path.glob(f"*/{CONFIG_FILE}"), key=lambda file: file.stat().st_mtime)
             hint = f" The newest run inside it is {inside[-1].parent}." if inside else ""
             why = "it has no config.yaml" if run.path.exists() else "it does not exist"
             raise TextEnvError(f"{path} is not a run folder: {why}.{hint}")
@@ -40,7 +41,7 @@ class Run:
 
     @property
     def config(self) -> dict[str, Any]:
-        return read_yaml(self.path / "config.yaml")
+        return read_yaml(self.path / CONFIG_FILE)
 
     @property
     def final(self) -> Path:
@@ -59,18 +60,18 @@ class Run:
     @property
     def metrics(self) -> list[dict[str, Any]]:
         """One entry a step."""
-        path = self.path / "metrics.jsonl"
+        path = self.path / METRICS_FILE
         return [line for _, line in lines.read(path, _metrics)] if path.exists() else []
 
     @property
     def finished(self) -> bool:
-        return (self.path / "summary.json").exists()
+        return (self.path / SUMMARY_FILE).exists()
 
     @property
     def summary(self) -> dict[str, Any]:
         """Of a finished run: its time and, if it was evaluated, `before`, `after` and `difference`."""
         try:
-            return dict(json.loads((self.path / "summary.json").read_bytes()))
+            return dict(json.loads((self.path / SUMMARY_FILE).read_bytes()))
         except (OSError, ValueError) as error:
             raise TextEnvError(f"{self.path} has no readable summary.json: {error}") from None
 
@@ -81,6 +82,11 @@ class Run:
             (file.stem for file in (self.path / "episodes").glob("*.jsonl")),
             key=lambda name: (step_of(name), name),
         )
+
+    @property
+    def labels(self) -> dict[str, str]:
+        """For each of `names`, its short form, such as `before`, `1` and `val-10`."""
+        return {name: label_of(name) for name in self.names}
 
     def episodes(self, name: str) -> Iterator[Episode]:
         return (episode for _, episode in lines.read(self.file(name), _episode))
@@ -107,6 +113,13 @@ def stored_episodes(path: Path) -> Iterator[Episode]:
         return (episode for _, episode in lines.read(path, _episode))
     run = Run.open(path)
     return (episode for name in run.names for episode in run.episodes(name))
+
+
+def run_around(path: Path) -> Path:
+    """The run folder that holds a final model or a checkpoint; any other path as it is."""
+    whole = path.resolve()
+    above = whole.parent.parent if whole.parent.name == "checkpoints" else whole.parent
+    return above if (path / SETTINGS_FILE).is_file() and (above / CONFIG_FILE).is_file() else path
 
 
 def saved_model(path: Path) -> tuple[Path, dict[str, Any]]:

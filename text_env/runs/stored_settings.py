@@ -8,7 +8,7 @@ from typing import Any
 from ..errors import TextEnvError
 from ..settings import Settings
 from ..tasks.task import Task
-from .folder import Run
+from .folder import CONFIG_FILE, Run, run_around
 from .writer import versions
 
 _OF_THE_MACHINE = "device", "dtype", "num_threads", "output_dir"
@@ -29,24 +29,36 @@ def portable(config: Mapping[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in config.items() if key not in _OF_THE_MACHINE + _NEVER_TAKEN}
 
 
-def stored_settings(run: Run, given: Mapping[str, Any], judged: bool = True) -> dict[str, Any]:
+def stored_settings(
+    config: Mapping[str, Any], folder: Path, given: Mapping[str, Any], judged: bool = True
+) -> dict[str, Any]:
     """To lay `given` over. With `judged`, a run that had a judge at an address needs that given again."""
-    config = run.config
-    if "task" not in given:
-        check_task(config, run.path)
+    check_task(config, folder, given)
     if judged and config.get("judge_endpoint") and not given.keys() & {"judge_endpoint", "judge_model"}:
         raise TextEnvError(
-            f"{run.path} was judged at {config['judge_endpoint']}, and a stored address is never contacted. "
+            f"{folder} was judged at {config['judge_endpoint']}, and a stored address is never contacted. "
             "Pass --judge_endpoint, with any --judge_key_variable; or --judge_model none."
         )
     return portable(config)
 
 
-def check_task(config: Mapping[str, Any], folder: Path) -> None:
+def check_task(config: Mapping[str, Any], folder: Path, given: Mapping[str, Any]) -> None:
+    """Refuse to load the stored task, where that is not safe or not possible."""
+    for name, value in config["task_args"].items():
+        if re.match("https?://", str(value), re.IGNORECASE) and name not in (given.get("task_args") or {}):
+            raise TextEnvError(
+                f"A stored address is never contacted. Pass it again: --task_args {name}={value}"
+            )
+    if "task" in given:
+        return
     if (task := config.get("task")) is None:
-        raise TextEnvError(f"{folder} names no task file, as it was trained on a Task object. Pass --task.")
-    if str(task).endswith(".py") and Path(task).resolve().is_relative_to(folder.resolve()):
-        raise TextEnvError(f"No code is run from inside {folder}. If you trust it, pass --task {task}.")
+        raise TextEnvError(
+            f"{folder} names no task file: it is an export, or came from a Task object. Pass --task."
+        )
+    if str(task).endswith(".py") and Path(task).resolve().is_relative_to(
+        (run := run_around(folder)).resolve()
+    ):
+        raise TextEnvError(f"No code is run from inside {run}. If you trust it, pass --task {task}.")
 
 
 def run_to_resume(given: Mapping[str, Any]) -> Run | None:
@@ -59,7 +71,7 @@ def run_to_resume(given: Mapping[str, Any]) -> Run | None:
             raise TextEnvError(
                 "--resume_from_checkpoint auto starts or continues --output_dir, so it needs one."
             )
-        return Run.open(folder) if Path(folder, "config.yaml").exists() else None
+        return Run.open(folder) if Path(folder, CONFIG_FILE).exists() else None
     path = Path(getattr(named, "path", named))
     run = Run.open(path.parents[1] if path.parent.name == "checkpoints" else path)
     if path != run.path and [path.name] != [run.checkpoint(step).name for step in run.checkpoints[-1:]]:
@@ -76,14 +88,13 @@ def resumed_layer(run: Run, given: Mapping[str, Any]) -> dict[str, Any]:
     config = run.config
     if "max_steps" not in config:
         raise TextEnvError(f"{run.path} holds an evaluation, and no training to resume.")
-    for name, value in config["task_args"].items():
-        if re.match("https?://", str(value)) and name not in (given.get("task_args") or {}):
-            raise TextEnvError(
-                f"A stored address is never contacted. Pass it again: --task_args {name}={value}"
-            )
     # Named again, or moved, it is still the task that the stored options are for.
     same_task = {"task": given["task"]} if "task" in given else {}
-    return stored_settings(run, given) | {key: config[key] for key in _OF_THE_MACHINE[:3]} | same_task
+    return (
+        stored_settings(config, run.path, given)
+        | {key: config[key] for key in _OF_THE_MACHINE[:3]}
+        | same_task
+    )
 
 
 def changes(run: Run, settings: Settings, task: Task) -> list[str]:

@@ -15,7 +15,7 @@ from ..episode import Episode
 from ..errors import TextEnvError, explained
 from . import atomic, lines
 from .entries import step_name, step_of
-from .folder import FORMAT_VERSION, Run
+from .folder import CONFIG_FILE, FORMAT_VERSION, METRICS_FILE, SUMMARY_FILE, Run
 from .records import to_record
 
 _LIBRARIES = ("text-env", "torch", "transformers", "accelerate", "peft", "trl")
@@ -66,7 +66,7 @@ class RunWriter:
 
     def write_config(self, settings: Mapping[str, Any]) -> None:
         config = {"format_version": FORMAT_VERSION, "versions": versions(), **settings}
-        with atomic.writing(self.run.path / "config.yaml") as file:
+        with atomic.writing(self.run.path / CONFIG_FILE) as file:
             file.write_text(
                 yaml.safe_dump(config | {"output_dir": str(self.run.path)}, sort_keys=False), "utf-8"
             )
@@ -74,11 +74,11 @@ class RunWriter:
     def rewind(self, step: int | None) -> bool:
         """Drop what was logged after a step; with None, all. Returns whether that step's line is there."""
         path = self.run.path
-        (path / "summary.json").unlink(missing_ok=True)
+        (path / SUMMARY_FILE).unlink(missing_ok=True)
         for folder in path, path / "episodes", path / "checkpoints":
             folder.mkdir(exist_ok=True)
             atomic.clear_leftovers(folder)
-        metrics = path / "metrics.jsonl"
+        metrics = path / METRICS_FILE
         metrics.touch()
         kept = [line for line in metrics.read_bytes().splitlines(True)[: step or 0] if line.endswith(b"\n")]
         with metrics.open("r+b") as file:
@@ -92,7 +92,7 @@ class RunWriter:
         return logged
 
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:
-        lines.append(self.run.path / "metrics.jsonl", [metrics])
+        lines.append(self.run.path / METRICS_FILE, [metrics])
 
     def add_episodes(self, name: str, episodes: Iterable[Episode]) -> None:
         self._bytes += lines.append(self.run.file(name), map(to_record, episodes))
@@ -108,7 +108,7 @@ class RunWriter:
         return len(kept)
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
-        with atomic.writing(self.run.path / "summary.json") as file:
+        with atomic.writing(self.run.path / SUMMARY_FILE) as file:
             file.write_text(json.dumps(summary, indent=2) + "\n", encoding="utf-8")
 
 

@@ -8,10 +8,12 @@ from importlib.metadata import EntryPoints, entry_points
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter, ValidationError
+
 from ..errors import TextEnvError, unknown, users_code
 from ..seeds import keyed_seed
 from .task import Task
-from .tool import BadArguments, wrap
+from .tool import BadArguments, Tool, wrap
 
 
 def registered() -> EntryPoints:
@@ -68,9 +70,27 @@ def _with_options(factory: Callable[..., Any], options: Mapping[str, Any]) -> Ca
         if name not in described.parameters:
             raise unknown("task option", name, described.parameters)
     try:
-        return described.bind(options)
+        return described.bind({name: _meant(described, name, value) for name, value in options.items()})
     except BadArguments as error:
         raise TextEnvError(f"Wrong task option: {error}.") from None
+
+
+def _meant(factory: Tool, name: str, value: Any) -> Any:
+    """A flag's text as None where that is allowed; and where there is no hint, in the type of the default."""
+    if not isinstance(value, str):
+        return value
+    parameter = factory.signature.parameters[name]
+    if value.lower() in ("none", "null") and (
+        parameter.default is None or {"type": "null"} in factory.kinds(name)
+    ):
+        return None
+    if parameter.annotation is not parameter.empty or not isinstance(parameter.default, int | float):
+        return value
+    flag = isinstance(parameter.default, bool)
+    try:
+        return TypeAdapter(bool if flag else int | float).validate_python(value)
+    except ValidationError:
+        raise BadArguments(f"{name} must be {'true or false' if flag else 'a number'}") from None
 
 
 def _find(reference: str) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 from ..episode import CallError, End, Episode, Problem, Reward, Turn
 from ..errors import TextEnvError, users_code
 from ..history import TextHistory
-from ..transcript import printable
+from ..quoting import printable
 from .questions import Question
 from .simulation import Outcome, Simulation, Unscored, finite, tool_names
 from .task import Task

@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from threading import Thread
 
 from ..episode import Problem
+from ..quoting import printable
 from ..tasks.task import Writer
-from ..transcript import printable
 
 _BATCH = 20
 

@@ -14,7 +14,7 @@ from safetensors.torch import load_file, save_file
 
 from ..errors import TextEnvError
 from ..runs import atomic
-from ..runs.folder import SETTINGS_FILE, Run
+from ..runs.folder import CONFIG_FILE, METRICS_FILE, SETTINGS_FILE, Run
 from .trainer import Trainer
 
 VALUE_HEAD_FILE = "value_head.safetensors"
@@ -28,10 +28,10 @@ def save(folder: Path, trainer: Trainer, run: Run, state: Mapping[str, Any] | No
         assert trainer.actor.environment.tokenizer is not None
         trainer.actor.environment.tokenizer.save_pretrained(partial)
         save_file(trainer.policy.value_head.state_dict(), partial / VALUE_HEAD_FILE)
-        shutil.copyfile(run.path / "config.yaml", partial / SETTINGS_FILE)
+        shutil.copyfile(run.path / CONFIG_FILE, partial / SETTINGS_FILE)
         (partial / "README.md").unlink(missing_ok=True)  # peft's model card, all placeholders
         if state is not None:
-            atomic.flush(run.path / "metrics.jsonl")
+            atomic.flush(run.path / METRICS_FILE)
             save_file({name: own.contiguous() for name, own in trainer.tensors().items()}, partial / _TENSORS)
             write_state(partial, state)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from heapq import nlargest
 from itertools import islice
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from ..actor import Actor
@@ -33,6 +34,17 @@ class Lesson:
     example: Episode
     left_out: int
     seconds: float
+
+    def summary(self, losses: list[float], seconds: float) -> dict[str, Any]:
+        """For summary.json, once it has been imitated in so many seconds."""
+        return {
+            "episodes": len(self.contexts),
+            "left_out": self.left_out,
+            "score": fmean(self.tally.scores),
+            "ends": dict(self.tally.ends),
+            "losses": losses,
+            "seconds": self.seconds + seconds,
+        }
 
 
 class Demonstrations:

@@ -4,7 +4,6 @@ import os
 import time
 from contextlib import ExitStack
 from pathlib import Path
-from statistics import fmean
 from typing import Any
 
 import torch
@@ -20,7 +19,7 @@ from ..runs.writer import RunWriter, check_free
 from ..scoring import Tally
 from ..settings import Settings
 from ..tasks.task import Task
-from . import checkpoints, signals, trackers, warm_start
+from . import checkpoints, signals, trackers
 from .building import build_trainer
 from .curriculum import read_phases
 from .demonstrations import Demonstrations, Lesson
@@ -55,7 +54,11 @@ class Job:
         if step is not None and not all(self.processes.gather(lambda: [resumed is not None])):
             raise TextEnvError("To resume, every machine must see the run folder, and one does not.")
         done = step is not None and step >= self.settings.max_steps
-        if resumed and done and self.processes.on_main(lambda: resumed.finished):
+        if (
+            resumed
+            and done
+            and self.processes.on_main(lambda: resumed.finished and (step or "warm_start" in resumed.summary))
+        ):
             self.display.say(f"{resumed.path} is finished. To train it further, raise --max_steps.")
             return resumed
         lesson = self._load(resumed, step)
@@ -74,11 +77,10 @@ class Job:
             self._evaluate("before")
         if lesson:
             example = lesson.example
-            self._imitate(lesson)
-            self.processes.on_main(loop.checkpoint)
+            loop.imitate(lesson)
         if self.state.warm_start and not self.state.step and self.settings.max_steps:
             self._evaluate("warm")
-        if self.settings.max_steps:
+        if self.settings.max_steps and (self.state.warm_start or not lesson):
             example = loop.train(logged) or example
             self.state = loop.state
         self.processes.on_main(lambda: checkpoints.save(self.run.final, self.trainer, self.run))
@@ -109,7 +111,8 @@ class Job:
         settings = self.settings
         folder = None if resumed is None or step is None else resumed.checkpoint(step)
         stored = folder and State(**checkpoints.read_state(folder))
-        teacher = Demonstrations(self.task, settings) if settings.warm_start and not stored else None
+        to_imitate = settings.warm_start and not (stored and stored.warm_start)
+        teacher = Demonstrations(self.task, settings) if to_imitate else None
         self.display.say(f"Loading {folder or settings.model_name_or_path} ...", "dim")
         self.trainer = trainer = build_trainer(self.task, settings, folder)
         self.settings = trainer.settings
@@ -119,7 +122,8 @@ class Job:
             self.display.say("Only one process was started. For several on a CPU, use torchrun.", "yellow")
         if stored and folder:
             checkpoints.restore(folder, trainer, stored.trainer)
-            self.display.say(f"Resuming after step {stored.step}.")
+            where = f"batch {len(stored.imitated)} of the warm start" if teacher else f"step {stored.step}"
+            self.display.say(f"Resuming after {where}.")
             if stored.machine != here:
                 self.display.say(
                     f"It ran on {stored.machine}, so its results may differ by rounding.", "yellow"
@@ -144,19 +148,6 @@ class Job:
             return True
         self.writer.write_config(config)
         return self.writer.rewind(step) or not step
-
-    def _imitate(self, lesson: Lesson) -> None:
-        started, steps = time.perf_counter(), warm_start.steps_of(len(lesson.contexts), self.settings)
-        training = warm_start.imitate(self.trainer.update, lesson.contexts, self.settings)
-        self.state.warm_start = {
-            "episodes": len(lesson.contexts),
-            "left_out": lesson.left_out,
-            "score": fmean(lesson.tally.scores),
-            "ends": dict(lesson.tally.ends),
-            "losses": list(self.display.track(training, steps, "Imitating", "batches")),
-            "seconds": lesson.seconds + time.perf_counter() - started,
-        }
-        self.display.warm_start(self.state.warm_start)
 
     def _evaluate(self, name: str) -> None:
         if not (count := self.settings.eval_episodes):

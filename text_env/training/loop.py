@@ -13,9 +13,12 @@ from ..runs.entries import step_name
 from ..runs.folder import Run
 from ..runs.writer import RunWriter
 from ..scoring import Tally
-from . import checkpoints, signals, trackers
+from . import checkpoints, signals, trackers, warm_start
+from .demonstrations import Lesson
 from .trainer import Trainer
-from .undo import undo_for
+from .undo import Undo, undo_for
+
+_FINISHING = "Finishing this update, to save it. A kill now leaves the last checkpoint."
 
 
 @dataclass
@@ -27,6 +30,9 @@ class State:
     """That step's metrics, in case the run stops before it has validated and logged them."""
     seconds: float = 0.0
     warm_start: dict[str, Any] | None = None
+    """What the warm start came to, once it is over."""
+    imitated: list[float] = field(default_factory=list)
+    """Until then, the loss of each batch so far."""
     best: tuple[float, int] | None = None
     """The highest validation score, and its step."""
     machine: str = ""
@@ -56,17 +62,41 @@ class Loop:
         self.settings, self.processes = self.trainer.settings, self.trainer.actor.processes
         self._saved = time.monotonic()
         self._whole = True  # whether the weights are those of `state`
+        self._unsaved = False  # whether the warm start has gone on since step 0's checkpoint
 
     @property
     def writer(self) -> RunWriter:
         assert self.own_writer is not None
         return self.own_writer
 
+    def imitate(self, lesson: Lesson) -> None:
+        """The warm start, or the rest of it. Its checkpoint is step 0's."""
+        state, started, losses = self.state, time.perf_counter(), self.state.imitated
+        left = warm_start.steps_of(len(lesson.contexts), self.settings) - len(losses)
+        batches = warm_start.imitate(self.trainer.update, lesson.contexts, self.settings, len(losses))
+        with self._saving_on_failure():
+            for taken in self.display.track(range(left), left, "Imitating", "batches"):
+                if taken and self.processes.on_main(self._out_of_time):
+                    break
+                with self._updating(undo=None):
+                    losses.append(next(batches))
+                    self._whole, self._unsaved = True, True
+                self.processes.on_main(lambda: self.checkpoint() if self._is_late() else None)
+            else:
+                with signals.deferred():
+                    self.trainer.optimizer.state.clear()
+                    state.warm_start = lesson.summary(losses, time.perf_counter() - started)
+                    state.imitated, self._unsaved = [], True
+                self.display.warm_start(state.warm_start)
+            self.processes.on_main(self.checkpoint)
+
     def train(self, logged: bool) -> Episode | None:
         """`logged` is whether the last step has its line of metrics. Returns one of its episodes."""
         settings, episodes = self.settings, list[Episode]()
         reporting = (
-            trackers.reporting(settings, self.run) if self.processes.is_main else nullcontext(lambda *_: None)
+            trackers.reporting(settings, self.run, self.state.step + logged)
+            if self.processes.is_main
+            else nullcontext(lambda *_: None)
         )
         showing = self.display.training(settings.max_steps, self.state.step)
         with self._saving_on_failure(), reporting as self._report, showing as show:
@@ -83,27 +113,16 @@ class Loop:
         trainer, started = self.trainer, time.perf_counter()
         episodes = trainer.play()
         played = time.perf_counter()
-        undo, before = undo_for(list(trainer.trainable.values()), trainer.optimizer), self.state
-
-        def moving(*_: Any) -> None:
-            if self._whole and undo is None:  # an update that cannot be taken back is finished
-                stack.enter_context(signals.deferred())
-            self._whole = False
-
-        with ExitStack() as stack, trainer.optimizer.register_step_pre_hook(moving):
-            try:
-                line = trainer.finish_step(episodes, played - started)
-                with signals.deferred():
-                    limit = self.settings.max_transcript_mb * 1e6
-                    kept = self.processes.on_main(lambda: self.writer.add_step(line["step"], episodes, limit))
-                    line |= {"episodes/stored": kept} if kept < len(episodes) else {}
-                    seconds = before.seconds + time.perf_counter() - started
-                    self.state = replace(before, trainer=trainer.state(), line=line, seconds=seconds)
-                    self._whole = True
-            finally:
-                if not self._whole and undo:
-                    undo()
-                    self._whole = True
+        before = self.state
+        with self._updating(undo_for(list(trainer.trainable.values()), trainer.optimizer)):
+            line = trainer.finish_step(episodes, played - started)
+            with signals.deferred():
+                limit = self.settings.max_transcript_mb * 1e6
+                kept = self.processes.on_main(lambda: self.writer.add_step(line["step"], episodes, limit))
+                line |= {"episodes/stored": kept} if kept < len(episodes) else {}
+                seconds = before.seconds + time.perf_counter() - started
+                self.state = replace(before, trainer=trainer.state(), line=line, seconds=seconds)
+                self._whole = True
         if "episodes/stored" in line and "episodes/stored" not in before.line:
             self.display.say(
                 "The transcripts have reached --max_transcript_mb. From here on, each step keeps its best, "
@@ -111,6 +130,26 @@ class Loop:
                 "yellow",
             )
         return episodes
+
+    @contextmanager
+    def _updating(self, undo: Undo | None) -> Iterator[None]:
+        """Weights may move inside, which sets `_whole` again once `state` has caught up with them."""
+
+        def moving(*_: Any) -> None:
+            if self._whole and undo is None:  # an update that cannot be taken back is finished
+                stack.enter_context(signals.deferred(lambda: self.display.say(_FINISHING)))
+            self._whole = False
+
+        with ExitStack() as stack, self.trainer.optimizer.register_step_pre_hook(moving):
+            try:
+                yield
+            finally:
+                if not self._whole and undo:
+                    undo()
+                    self._whole = True
+
+    def _is_late(self) -> bool:
+        return time.monotonic() - self._saved >= 60 * self.settings.save_minutes
 
     def _log(self, episodes: list[Episode]) -> dict[str, Any]:
         """Validate the last step, write its line, and save if that is due."""
@@ -122,11 +161,12 @@ class Loop:
         due = settings.save_steps and step % settings.save_steps == 0
 
         def write() -> None:
-            late = time.monotonic() - self._saved >= 60 * settings.save_minutes
             best = score is not None and (state.best is None or score > state.best[0])
             state.best = (line["validation/mean"], step) if best else state.best
             state.kept = [*state.kept, step] if due else state.kept
-            if due or late or best:  # before the line, so that a step that is logged has its checkpoint
+            if (
+                due or best or self._is_late()
+            ):  # before the line, so that a step that is logged has its checkpoint
                 self.checkpoint(anew=bool(due or best))
             self.writer.add_metrics(line)
             self._report(line, episodes)
@@ -153,19 +193,19 @@ class Loop:
         step += validating * self.state.line.get("time/rollout", 0)
         end = time.monotonic() - self.started + step + self.state.evaluating
         if over := limit is not None and end > limit:
-            self.display.say(
-                f"Stopping after step {self.state.step}, for --max_time. The run can be resumed."
-            )
+            when = f"after step {self.state.step}" if self.state.step else "before the first step"
+            self.display.say(f"Stopping {when}, for --max_time. The run can be resumed.")
         return over
 
     def checkpoint(self, anew: bool = False) -> None:
         """In the first process, which needs no other for it."""
         run, state = self.run, self.state
-        if not (state.step or state.warm_start):
+        if not (state.step or state.warm_start or state.imitated):
             return
         with signals.deferred():
-            if not run.checkpoint(state.step).exists():
+            if self._unsaved or not run.checkpoint(state.step).exists():
                 checkpoints.save(run.checkpoint(state.step), self.trainer, run, asdict(state))
+                self._unsaved = False
             elif anew:
                 checkpoints.write_state(run.checkpoint(state.step), asdict(state))
             best = state.best[1] if state.best else None

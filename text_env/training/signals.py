@@ -16,10 +16,16 @@ def interruptible() -> Iterator[None]:
 
 
 @contextmanager
-def deferred() -> Iterator[None]:
-    """A signal that comes inside is acted on at the end."""
+def deferred(notify: Callable[[], None] = lambda: None) -> Iterator[None]:
+    """A signal that comes inside is acted on at the end. `notify` is called at the first."""
     received: list[int] = []
-    with _handled_by(lambda number, _: received.append(number)):
+
+    def receive(number: int, _frame: Any) -> None:
+        received.append(number)
+        if len(received) == 1:
+            notify()
+
+    with _handled_by(receive):
         yield
     if received:
         signal.raise_signal(received[0])

@@ -11,9 +11,9 @@ from accelerate.tracking import TensorBoardTracker, TrackioTracker, WandBTracker
 
 from ..episode import Episode
 from ..errors import TextEnvError
+from ..quoting import printable
 from ..runs.folder import Run
 from ..settings import Settings
-from ..transcript import printable
 
 _COLUMNS = ["step", "score", "end", "transcript"]
 _SAMPLINGS = 10  # in a run
@@ -28,11 +28,11 @@ def check_installed(settings: Settings) -> None:
 
 @contextmanager
 def reporting(
-    settings: Settings, run: Run
+    settings: Settings, run: Run, first: int
 ) -> Iterator[Callable[[Mapping[str, Any], Sequence[Episode]], None]]:
-    """Gives a function to call with each step. With no `report_to` it does nothing."""
+    """Gives a function to call with each step from `first` on. With no `report_to` it does nothing."""
     with ExitStack() as stack:
-        trackers = [_start(name, run, stack) for name in settings.report_to or ()]
+        trackers = [_start(name, run, first, stack) for name in settings.report_to or ()]
 
         def report(metrics: Mapping[str, Any], episodes: Sequence[Episode]) -> None:
             step = metrics["step"]
@@ -45,13 +45,16 @@ def reporting(
         yield report
 
 
-def _start(name: str, run: Run, stack: ExitStack) -> Any:
+def _start(name: str, run: Run, first: int, stack: ExitStack) -> Any:
+    """A resumed run goes on in the tracker's run that it began."""
     if name == "tensorboard":
-        tracker = TensorBoardTracker("tensorboard", run.path)
-    elif name == "wandb":
-        tracker = WandBTracker("text-env", name=run.path.name, dir=run.path)
+        tracker = TensorBoardTracker("tensorboard", run.path, purge_step=first)
+    elif name == "wandb":  # its folders end in the run's id, and it drops steps that it has already
+        earlier = max(run.path.glob("wandb/*run-*-*"), key=lambda own: own.name.split("-")[-2], default=None)
+        again = {"id": earlier.name.rpartition("-")[2], "resume": "allow"} if earlier and first > 1 else {}
+        tracker = WandBTracker("text-env", name=run.path.name, dir=run.path, **again)
     else:
-        tracker = TrackioTracker("text-env", name=run.path.name)
+        tracker = TrackioTracker("text-env", name=run.path.name, resume="allow" if first > 1 else "never")
     try:
         tracker.start()
     except Exception as error:  # such as a missing login; each tracker has classes of its own

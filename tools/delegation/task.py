@@ -18,7 +18,7 @@ def task(
     config: Path | None = None,
     endpoint: str | None = None,
     endpoint_model: str | None = None,
-    key_variable: str | None = None,
+    endpoint_key_variable: str | None = None,
 ) -> Task:
     """Get a job done by the right specialists, in the right order, with a curriculum of five levels.
 
@@ -28,7 +28,7 @@ def task(
         config: In place of its config.yaml.
         endpoint: The address of a model that is to word the training problems.
         endpoint_model: Its name; by default the config's llm_task_model.
-        key_variable: The environment variable that holds its key.
+        endpoint_key_variable: The environment variable that holds its key.
     """
     shipped = sorted(path.name for path in SHIPPED.iterdir())
     folder = SHIPPED / sector if sector in shipped else Path(sector)
@@ -41,7 +41,7 @@ def task(
             raise TextEnvError(
                 "An endpoint needs a model: endpoint_model=NAME, or llm_task_model in the config."
             )
-        writer = partial(write, own, Endpoint(endpoint, model, key_variable))
+        writer = partial(write, own, Endpoint(endpoint, model, key_variable=endpoint_key_variable))
     elif own.options.use_llm_task_generation:
         logging.getLogger(__name__).warning(
             "Problems are worded from the catalog, as no endpoint= was given."

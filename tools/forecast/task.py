@@ -15,7 +15,8 @@ from .cases import split_by_day
 from .folder import Folder
 from .simulation import Forecast
 
-_HAIL = "hail of 2 inches or more"
+_CASES = 400
+_USUAL = _HAIL, _HOURS, _OFFSET, _DISCUSSIONS = "hail of 2 inches or more", (6, 9, 12, 15, 18), 1, 3
 Hours = Annotated[
     tuple[Annotated[int, Field(ge=0, le=23)], ...],
     Field(min_length=1),
@@ -25,13 +26,13 @@ Hours = Annotated[
 
 def task(
     source: str = "synthetic",
-    cases: Annotated[int, Field(ge=2, le=100_000)] = 400,
+    cases: Annotated[int, Field(ge=2, le=100_000)] = _CASES,
     outcomes: Path | None = None,
     event: str = _HAIL,
     model: str | None = None,
-    hours: Hours = (6, 9, 12, 15, 18),
-    offset: Annotated[int, Field(ge=1, le=24)] = 1,
-    discussions: Annotated[int, Field(ge=0)] = 3,
+    hours: Hours = _HOURS,
+    offset: Annotated[int, Field(ge=1, le=24)] = _OFFSET,
+    discussions: Annotated[int, Field(ge=0)] = _DISCUSSIONS,
 ) -> Task:
     """Forecast the probability of large hail from a sounding.
 
@@ -45,8 +46,14 @@ def task(
         offset: Hours from the last of them to the forecast's time.
         discussions: How many of a case's latest discussions the judge reads.
     """
-    if source in ("synthetic", "sars") and (outcomes or model or event != _HAIL):
-        raise TextEnvError(f"outcomes, event and model describe a folder of your own, and not {source}.")
+    if source in ("synthetic", "sars") and (
+        outcomes or model or (event, hours, offset, discussions) != _USUAL
+    ):
+        raise TextEnvError(
+            f"All options but source and cases describe a folder of your own, and not {source}."
+        )
+    if source != "synthetic" and cases != _CASES:
+        raise TextEnvError(f"cases counts synthetic ones, and the source is {source}.")
     if source == "synthetic":
         found = [synthetic.invent(number) for number in range(cases)]
         preface = "This sounding is synthetic, and so is its hailstorm."

@@ -27,7 +27,6 @@ class Event:
 class Scenario:
     size: Size
     rounds: int
-    level: Level
     need: dict[Line, dict[int, int]]
     """By day, from the earlier rounds to the last."""
     requests: dict[Line, dict[int, int]]
@@ -75,7 +74,7 @@ def draw(seed: int, size: Size, rounds: int, level: Level | None) -> Scenario:
         stock[PHARMACY, sku] = round(a_round * rng.uniform(1.1, 1.4))
         if rng.random() < 0.6:
             open_orders.append((sku, round(a_round * rng.uniform(0.5, 1.1)), rng.choice([2, 3])))
-    return Scenario(size, rounds, level, needs, requests, events, stock, open_orders)
+    return Scenario(size, rounds, needs, requests, events, stock, open_orders)
 
 
 def _events(rng: random.Random, size: Size, rounds: int, level: Level) -> list[Event]:

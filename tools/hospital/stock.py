@@ -16,10 +16,8 @@ class Lot:
 
 
 class Stock:
-    """For each product, `received` equals `used`, `expired`, `quarantined` and what is on hand."""
-
     def __init__(self) -> None:
-        self.received, self.used, self.expired, self.quarantined = (Counter[str]() for _ in range(4))
+        self.expired, self.quarantined = Counter[str](), Counter[str]()
         self._shelves: dict[tuple[str, str], list[Lot]] = defaultdict(list)
 
     def lots(self, location: str, sku: str) -> list[Lot]:
@@ -30,7 +28,6 @@ class Stock:
         return sum(lot.units for lot in self.lots(location, sku))
 
     def receive(self, location: str, sku: str, units: int, day: int) -> None:
-        self.received[sku] += units
         self._shelve(
             location, sku, Lot(lot_id(sku, day), units, day - 1 + (PRODUCTS[sku].shelf_life or math.inf))
         )
@@ -41,9 +38,7 @@ class Stock:
 
     def use(self, location: str, sku: str, units: int) -> list[Lot]:
         """As many as there are, up to `units`."""
-        taken = self._take(location, sku, units)
-        self.used[sku] += sum(lot.units for lot in taken)
-        return taken
+        return self._take(location, sku, units)
 
     def quarantine(self, location: str, sku: str, lot: str) -> int:
         before = self.units(location, sku)

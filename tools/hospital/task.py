@@ -2,20 +2,20 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Literal
+from typing import Annotated, Literal, get_args
 
 from pydantic import Field
 
 from text_env import Task
 
 from . import policies, texts
-from .catalog import SIZES
+from .catalog import SIZES, Level
 from .expert import expert
 from .simulation import Hospital
 
 
 def task(
-    level: Literal["light", "medium", "heavy", "mixed", "each"] = "mixed",
+    level: Literal[Level, "mixed", "each"] = "mixed",
     size: Literal["full", "small"] = "full",
     rounds: Annotated[int, Field(ge=1, le=52)] | None = None,
     turns_per_round: Annotated[int, Field(ge=1, le=1000)] | None = None,
@@ -46,7 +46,7 @@ def task(
         simulation=partial(
             Hospital, shape, rounds, None if level == "mixed" or level == "each" else level, turns
         ),
-        levels=["light", "medium", "heavy"] if level == "each" else [],
+        levels=get_args(Level) if level == "each" else [],
         instructions=texts.instructions(shape, turns),
         prompt={"request_call": texts.short_prompt(shape, turns)} if size == "small" else None,
         policies={name: policies.every_round(rule) for name, rule in rules.items()},

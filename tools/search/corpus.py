@@ -1,12 +1,11 @@
-"""Passages from a folder of text or a JSON Lines file."""
+"""Passages from a folder of text or a table."""
 
-import json
 import re
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
 
-from text_env import TextEnvError
+from text_env import TextEnvError, read_table
 
 PASSAGE_CHARACTERS = 500
 _TEXT_FILES = (".txt", ".md", ".rst")
@@ -49,20 +48,11 @@ def _text(file: Path) -> str:
 
 
 def _records(file: Path) -> Iterator[tuple[str, str]]:
-    """Each line's title and text."""
-    for number, line in enumerate(_text(file).split("\n"), 1):
-        if not line.strip():
-            continue
-        try:
-            record = json.loads(line)
-        except (ValueError, RecursionError) as error:
-            cause = getattr(error, "msg", "too large")
-            raise TextEnvError(f"{file}, line {number}, is not one JSON object ({cause}).") from None
-        fields = {key.lower(): value for key, value in record.items()} if isinstance(record, dict) else {}
-        text = fields.get("text", fields.get("contents"))
-        if not isinstance(text, str):
-            raise TextEnvError(f'{file}, line {number}, must be an object with a "text" string.')
-        yield " ".join(str(fields.get("title") or "").split()), text
+    """Each row's title and text."""
+    for row in read_table(file, ["text", "contents", "title"]):
+        if not isinstance(text := row.get("text") or row.get("contents", row.get("text")), str):
+            raise TextEnvError(f'{row.place} must have a "text" string.')
+        yield " ".join(str(row.get("title") or "").split()), text
 
 
 def _split(text: str) -> Iterator[str]:

@@ -5,7 +5,9 @@ import re
 from collections.abc import Generator
 from dataclasses import dataclass
 from itertools import product
-from typing import Literal
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator
 
 from text_env import Call, Task
 
@@ -38,7 +40,7 @@ class Life:
     river: str
 
 
-def task(hops: Literal["1", "2", "both"] = "both") -> Task:
+def task(hops: Annotated[Literal["1", "2", "both"], BeforeValidator(str)] = "both") -> Task:
     """Questions about invented facts, to be answered with BM25 search.
 
     Args:

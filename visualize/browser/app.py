@@ -56,19 +56,17 @@ class Browser(App[None]):
         """Read again if a step has ended, a file of episodes has appeared, or the run has finished."""
         run = self.folder
         # These grow line by line, which does not touch their folder.
-        held_out = (f"episodes/{name}.jsonl" for name in ("before", "warm", "after"))
-        watched = (run.path / name for name in ("metrics.jsonl", "episodes", "summary.json", *held_out))
+        held_out = map(run.file, ("before", "warm", "after", "eval"))
+        watched = [*run.path.glob("*.json*"), run.path / "episodes", *held_out]
         stamp = [(own.stat().st_mtime_ns, own.stat().st_size) for own in watched if own.exists()]
         if stamp == self._stamp:
             return
         self._stamp = stamp
         try:
             lines = run.metrics
-            state = (
-                f"{len(lines)} steps"
-                if run.finished
-                else f"step {len(lines)} of {run.config.get('max_steps')}"
-            )
+            state = f"{len(lines)} steps" if run.finished else "under way"
+            if not run.finished and "max_steps" in run.config:
+                state = f"step {len(lines)} of {run.config['max_steps']}"
             what, *scores = headline(run)
             said = Text.assemble((labels([run])[0], "bold"), "  ", "  ·  ".join([state, *scores, what]))
             self.query_one("#headline", Static).update(said)

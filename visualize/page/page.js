@@ -128,7 +128,7 @@ function transcript(episode) {
 }
 
 function drawReader() {
-  const { episode } = state, twin = (step) => run().episodes.find((own) => own.step === step && own.number === episode.number);
+  const { episode } = state, twin = (step) => run().episodes.find((own) => own.step === step && own.number === episode.number && own.problem === episode.problem);
   const heldOut = ["before", "warm", "after"].includes(episode?.step);
   const pair = heldOut ? [episode.step === "after" ? twin("before") : episode, twin("after")].filter(Boolean) : [];
   const button = (title, pressed, change) =>

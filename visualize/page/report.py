@@ -12,7 +12,7 @@ from typing import Any
 from text_env import Entry, Run, printable
 
 from .. import colours
-from ..curves import curve, keys_of, main_keys
+from ..curves import MOST_POINTS, curve, keys_of, main_keys
 from ..listing import ORDERS, Reader, headline, labels, training
 
 EPISODE_BYTES = 12_000_000
@@ -61,6 +61,7 @@ def _run(run: Run, label: str, lines: list[dict[str, Any]], budget: int) -> dict
         episode = {
             "step": printable(entry.label),
             "number": entry.number,
+            "problem": printable(str(entry.problem)),
             "score": entry.score,
             "end": printable(entry.end),
             "turns": entry.turns,
@@ -78,7 +79,7 @@ def _run(run: Run, label: str, lines: list[dict[str, Any]], budget: int) -> dict
                 break
     order = {name: place for place, name in enumerate(run.names)}
     entries = sorted(kept, key=lambda entry: (order[entry.name], entry.number))
-    trained = sum(entry.name.startswith("step-") for entry in entries)
+    trained = len(training([entry.name for entry in entries]))
     total = int(sum(line.get("episodes") or 0 for line in lines))
     left_out = (
         f"To stay small, this page holds {trained:,} of the {total:,} training episodes and "
@@ -88,7 +89,7 @@ def _run(run: Run, label: str, lines: list[dict[str, Any]], budget: int) -> dict
     )
     keys = keys_of(lines)
     notes = [f"This page holds all {len(entries):,} episodes." if whole else left_out]
-    notes += ["A point of a curve is the mean of several steps."] * (len(lines) > 500)
+    notes += ["A point of a curve is the mean of several steps."] * (len(lines) > MOST_POINTS)
     notes += [f"{len(keys) - _CURVES} further metrics are left out."] * (len(keys) > _CURVES)
     return {
         "label": label,
