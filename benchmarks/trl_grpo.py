@@ -13,7 +13,7 @@ from peft import LoraConfig
 
 from .ours import arbitrary, calculate
 
-_MICRO_BATCH = 4
+_MICRO_BATCH = 1  # 2 is as fast and 4 slower, and both take more memory
 
 
 class Timed(trl.GRPOTrainer):  # type: ignore[misc,name-defined]

@@ -285,3 +285,13 @@ def test_an_endpoint_in_a_file_is_as_one_in_a_flag_and_gives_way_to_another_play
     assert (server.requests[0]["max_completion_tokens"], "tools" in server.requests[0]) == (1024, False)
     assert main(["eval", "--config", "served.yaml", "--task", "hospital"]) == 0
     assert server.requests[-1]["max_completion_tokens"] == 2048
+
+
+@pytest.mark.parametrize(("budget", "own", "limit"), [(2000, 4000, 4000), (100, 200, 1124)])
+def test_a_served_turn_has_room_beside_the_tasks_thinking_budget(server, in_tmp, budget, own, limit):
+    defaults = {"thinking_token_budget": budget, "max_new_tokens": own}
+    Path("deep.py").write_text(
+        f"from tests import tiny\ntask = tiny.Task(simulation=tiny.Guess, defaults={defaults})"
+    )
+    assert main(["eval", "--task", "deep.py", "--endpoint", server.url, "--episodes", "2"]) == 0
+    assert server.requests[0]["max_completion_tokens"] == limit

@@ -1,6 +1,7 @@
 """Scoring a model, a run or a scripted policy on held-out problems."""
 
 import logging
+import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
@@ -106,13 +107,14 @@ def _resolve(
     if run is not None:
         config = saved_model(Path(run))[1] if Path(run, SETTINGS_FILE).is_file() else Run.open(run).config
         stored = stored_settings(config, Path(run), given)
-    lifted: dict[str, Any] = {}
-    if given.get("endpoint") and "max_new_tokens" not in given:
-        budget = str((stored | given).get("thinking_token_budget"))
-        lifted["max_new_tokens"] = _SERVED_TOKENS + (int(budget) if budget.isdecimal() else 0)
+    # No limit until the thinking budget is known, which may be the task's.
+    lifted = (
+        {"max_new_tokens": sys.maxsize} if given.get("endpoint") and "max_new_tokens" not in given else {}
+    )
     task, settings = resolve(EvalSettings, stored, lifted, recipe, flags)
     if lifted:
-        most = max(own.get("max_new_tokens", 0) for own in (lifted, task.defaults, stored))
+        limits = [own.get("max_new_tokens", 0) for own in (task.defaults, stored)]
+        most = max(_SERVED_TOKENS + (settings.thinking_token_budget or 0), *limits)
         settings = settings.model_copy(update={"max_new_tokens": most})
     if stored and given.keys() & {"task", "task_args"}:
         for key in _LIMITS:
@@ -132,14 +134,22 @@ def _final(run: str) -> str:
     return str(saved_model(Path(run))[0])
 
 
+def _warm(run: Run) -> Path:
+    from .training.checkpoints import read_state  # which imports torch
+
+    if not (folder := run.checkpoint(0)).is_dir():
+        raise TextEnvError(f"{run.path} had no warm start.")
+    if not read_state(folder)["warm_start"]:
+        raise TextEnvError(f"{run.path} stopped in the middle of its warm start. Resume it first.")
+    return folder
+
+
 def _opponent(name: str, task: Task, settings: PlaySettings, run: str | None) -> Actor | str:
     if name in ("start", "warm"):
         if run is None:
             raise TextEnvError(f"--against {name} is a model that a run began with, so it needs --run.")
         opened = Run.open(run_around(Path(run)))
-        if name == "warm" and not opened.checkpoint(0).is_dir():
-            raise TextEnvError(f"{run} had no warm start.")
-        return str(opened.checkpoint(0) if name == "warm" else opened.config["model_name_or_path"])
+        return str(_warm(opened) if name == "warm" else opened.config["model_name_or_path"])
     if name in task.policies:
         return Actor.of_script(task, settings, name)
     if Path(name).is_dir():

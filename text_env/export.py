@@ -1,6 +1,7 @@
 """A run's model as one standalone folder, with a model card."""
 
 import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -87,7 +88,8 @@ def _public(config: Mapping[str, Any]) -> dict[str, Any]:
     """The settings without the trainer's paths and addresses."""
     own: dict[str, Any] = portable(config) | {"warm_start": None, "judge_model": None, "load_in_4bit": False}
     own["model_name_or_path"] = Path(own["model_name_or_path"]).name
-    if own["task"] is None or is_file(own["task"]) or not own["wording"]["shared_tools"]:
+    located = any(re.search(r"[/\\]", str(value)) for value in own["task_args"].values())
+    if own["task"] is None or is_file(own["task"]) or located:
         own |= {"task": None, "task_args": {}}
     return own
 

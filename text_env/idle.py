@@ -10,7 +10,7 @@ from pydantic import BaseModel
 _RULES: list[tuple[str, str, Callable[[Any], Any], str]] = [
     ("under GRPO", "algorithm", "grpo".__eq__, "gamma lam vf_coef cliprange_value"),
     ("under PPO", "algorithm", "ppo".__eq__, "num_generations"),
-    ("at an endpoint", "endpoint", bool, "max_length device dtype load_in_4bit fast_path cache_tokens"),
+    ("on a served player", "endpoint", bool, "max_length device dtype load_in_4bit fast_path cache_tokens"),
 ]
 _NEEDS = {
     "use_peft": "lora_*",

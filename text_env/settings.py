@@ -309,6 +309,10 @@ def is_stored(layer: Mapping[str, Any]) -> bool:
     return "format_version" in layer
 
 
+def is_same_task(one: Any, other: Any) -> bool:
+    return bool(_absolute(one) == _absolute(other))
+
+
 def read_yaml(path: str | Path) -> dict[str, Any]:
     try:
         content = Path(path).read_bytes()
@@ -348,9 +352,7 @@ def _merge(layers: Any, kind: type[PlaySettings]) -> dict[str, Any]:
         if not isinstance(options, Mapping):
             raise TextEnvError(f"`task_args` must map options to values, but is {options!r}.")
         # Options that were meant for one task do not pass to another.
-        same_task = "task" not in merged or _absolute(layer.get("task", merged["task"])) == _absolute(
-            merged["task"]
-        )
+        same_task = "task" not in merged or is_same_task(layer.get("task", merged["task"]), merged["task"])
         if (
             is_stored(merged)
             and merged.get("learning_rate") == _RATES.get(merged.get("use_peft"))

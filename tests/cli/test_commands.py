@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from tests import tiny
 from text_env.cli.main import main
 from text_env.models.loading import ModelSource
 from text_env.runs.folder import Run
+from text_env.settings import read_yaml
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 ROOT = Path(__file__).parents[2]
@@ -184,6 +186,7 @@ def test_an_address_among_stored_task_options_must_be_given_again(capsys):
         assert main(command.split()) == 2
         assert "A stored address is never contacted" in capsys.readouterr().err
         assert main([*command.split(), *address]) == 0
+    assert evaluated(capsys, "--run", "run", "--task", "calculator", "--policy", "expert")["mean"] == 1
 
 
 def test_an_export_follows_a_link_and_spares_the_working_folder(toy_model, monkeypatch, capsys):
@@ -199,3 +202,29 @@ def test_an_export_follows_a_link_and_spares_the_working_folder(toy_model, monke
     monkeypatch.chdir("empty")
     assert main(["export", "../run", "."]) == 2
     assert "cannot be the working one" in capsys.readouterr().err
+
+
+def test_an_export_keeps_a_registered_task_unless_an_option_is_a_path(capsys):
+    flags = "--task forecast --task_args cases=40"
+    assert main(["scratch", *flags.split(), "--width", "32", "--layers", "1", "--output_dir", "model"]) == 0
+    flags += " --model_name_or_path ./model --output_dir run --max_steps 1 --batch_size 2"
+    flags += " --max_turns 1 --max_new_tokens 4 --eval_episodes 4"
+    assert main(["train", *flags.split()]) == 0
+    assert main(["export", "run", "kept"]) == 0
+    config = read_yaml("kept/text_env.yaml")
+    assert (config["task"], config["task_args"]) == ("forecast", Run.open("run").config["task_args"])
+    assert evaluated(capsys, "--run", "kept")["task"] == "forecast"
+
+    Path("run/final/text_env.yaml").write_text(json.dumps(config | {"task_args": {"source": "/home/mine"}}))
+    assert main(["export", "run", "bare"]) == 0
+    assert "/home/mine" not in Path("bare/text_env.yaml").read_text()
+    assert main(["eval", "--run", "bare"]) == 2
+    assert "Pass --task, with any --task_args" in capsys.readouterr().err
+
+
+def test_a_project_with_a_config_file_of_its_own_is_no_run(toy_model, capsys):
+    shutil.copy(tiny.__file__, "toy.py")
+    assert main(["train", "--task", "toy.py", "--model_name_or_path", toy_model, "--output_dir", "run"]) == 0
+    shutil.copytree("run/final", "model")
+    Path("config.yaml").write_text("colour: red")
+    assert evaluated(capsys, "--run", "model", "--episodes", "2")["episodes"] == 2

@@ -14,6 +14,8 @@ from tests import resumable, tiny
 from tests.resumable import contents
 from text_env import Run, Task, TextEnvError, load_agent, train
 from text_env.cli.main import main
+from text_env.display import Display
+from text_env.runs import atomic
 from text_env.runs.writer import RunWriter
 from text_env.training import checkpoints, loop, undo
 from text_env.training.update import Update
@@ -105,7 +107,13 @@ def test_a_warm_start_that_stops_midway_goes_on_from_its_last_batch(
             )
             with pytest.raises(KeyboardInterrupt):
                 run(toy_model, save_minutes=1e-9 if how == "crash" else 10, **settings)
+    assert main(["eval", "--run", "run/checkpoints/step-000000", "--against", "warm"]) == 2
+    assert "in the middle of its warm start" in capsys.readouterr().err
+    stored = checkpoints.read_state(first := Run.open("run").checkpoint(0))
+    assert stored["imitating"] > 0
+    checkpoints.write_state(first, stored | {"imitating": 1e6})
     resumed = train(resume_from_checkpoint="run", max_time=None)
+    assert resumed.summary["warm_start"]["seconds"] > 1e6
     assert "Resuming after batch 4 of the warm start." in capsys.readouterr().out
     assert contents(resumed.path) == contents(whole.path)
     assert resumed.summary["warm_start"]["losses"] == whole.summary["warm_start"]["losses"]
@@ -130,6 +138,33 @@ def test_sigterm_takes_back_a_half_done_update_or_finishes_one_too_large_to_copy
         assert main(command.split()) == 0
         assert contents("run") == whole
     assert "run is finished" in capsys.readouterr().out
+
+
+def test_an_update_is_finished_and_saved_though_the_reader_of_the_output_is_gone(toy_model, monkeypatch):
+    def interrupt():
+        monkeypatch.setattr(Display, "say", lambda *_: sys.exit(1))  # as rich does on a broken pipe
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(undo, "LARGEST", 0)
+    at_call(monkeypatch, Update, "_apply", 14, interrupt)
+    with pytest.raises(SystemExit):
+        run(toy_model, eval_steps=0)
+    assert Run.open("run").checkpoints == [3]
+
+
+def test_a_folder_is_replaced_before_the_old_one_is_deleted(monkeypatch):
+    def write(text):
+        with atomic.writing(Path("folder")) as partial:
+            partial.mkdir()
+            (partial / "file").write_text(text)
+
+    write("old")
+    found, delete = [], shutil.rmtree
+    monkeypatch.setattr(
+        shutil, "rmtree", lambda own: (found.append(Path("folder/file").read_text()), delete(own))
+    )
+    write("new")
+    assert (found, list(Path().iterdir())) == (["new"], [Path("folder")])
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="it forks")

@@ -19,9 +19,10 @@ def writing(path: Path) -> Iterator[Path]:
         for file in partial.rglob("*") if partial.is_dir() else [partial]:
             if file.is_file():
                 flush(file)
-        if path.is_dir():
-            remove(path)
+        old = _set_aside(path) if path.is_dir() else None
         partial.replace(path)
+        if old:  # last, since it takes time
+            _delete(old)
     finally:
         _delete(partial)
 
@@ -33,9 +34,7 @@ def flush(file: Path) -> None:
 
 
 def remove(folder: Path) -> None:
-    doomed = folder.with_name(f".{folder.name}.old{_SUFFIX}")
-    _delete(doomed)
-    _delete(folder.rename(doomed))
+    _delete(_set_aside(folder))
 
 
 def is_leftover(path: Path) -> bool:
@@ -45,6 +44,12 @@ def is_leftover(path: Path) -> bool:
 def clear_leftovers(folder: Path) -> None:
     for path in filter(is_leftover, folder.iterdir()):
         _delete(path)
+
+
+def _set_aside(folder: Path) -> Path:
+    aside = folder.with_name(f".{folder.name}.old{_SUFFIX}")
+    _delete(aside)
+    return folder.rename(aside)
 
 
 def _delete(path: Path) -> None:

@@ -3,6 +3,7 @@
 import json
 import math
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -119,7 +120,10 @@ def run_around(path: Path) -> Path:
     """The run folder that holds a final model or a checkpoint; any other path as it is."""
     whole = path.resolve()
     above = whole.parent.parent if whole.parent.name == "checkpoints" else whole.parent
-    return above if (path / SETTINGS_FILE).is_file() and (above / CONFIG_FILE).is_file() else path
+    if (path / SETTINGS_FILE).is_file():
+        with suppress(TextEnvError):  # a project that it was copied into may have a config.yaml of its own
+            return Run.open(above).path
+    return path
 
 
 def saved_model(path: Path) -> tuple[Path, dict[str, Any]]:

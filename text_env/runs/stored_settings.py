@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import TextEnvError
-from ..settings import Settings
+from ..settings import Settings, is_same_task
 from ..tasks.task import Task
 from .folder import CONFIG_FILE, Run, run_around
 from .writer import versions
@@ -44,6 +44,8 @@ def stored_settings(
 
 def check_task(config: Mapping[str, Any], folder: Path, given: Mapping[str, Any]) -> None:
     """Refuse to load the stored task, where that is not safe or not possible."""
+    if "task" in config and "task" in given and not is_same_task(config["task"], given["task"]):
+        return  # its options go with it
     for name, value in config["task_args"].items():
         if re.match("https?://", str(value), re.IGNORECASE) and name not in (given.get("task_args") or {}):
             raise TextEnvError(
@@ -53,7 +55,8 @@ def check_task(config: Mapping[str, Any], folder: Path, given: Mapping[str, Any]
         return
     if (task := config.get("task")) is None:
         raise TextEnvError(
-            f"{folder} names no task file: it is an export, or came from a Task object. Pass --task."
+            f"{folder} names no task file: it is an export, or came from a Task object. Pass --task, "
+            "with any --task_args."
         )
     if str(task).endswith(".py") and Path(task).resolve().is_relative_to(
         (run := run_around(folder)).resolve()
@@ -90,11 +93,9 @@ def resumed_layer(run: Run, given: Mapping[str, Any]) -> dict[str, Any]:
         raise TextEnvError(f"{run.path} holds an evaluation, and no training to resume.")
     # Named again, or moved, it is still the task that the stored options are for.
     same_task = {"task": given["task"]} if "task" in given else {}
-    return (
-        stored_settings(config, run.path, given)
-        | {key: config[key] for key in _OF_THE_MACHINE[:3]}
-        | same_task
-    )
+    return stored_settings(config | same_task, run.path, given) | {
+        key: config[key] for key in _OF_THE_MACHINE[:3]
+    }
 
 
 def changes(run: Run, settings: Settings, task: Task) -> list[str]:

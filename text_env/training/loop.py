@@ -33,6 +33,8 @@ class State:
     """What the warm start came to, once it is over."""
     imitated: list[float] = field(default_factory=list)
     """Until then, the loss of each batch so far."""
+    imitating: float = 0.0
+    """Seconds that those batches took."""
     best: tuple[float, int] | None = None
     """The highest validation score, and its step."""
     machine: str = ""
@@ -71,7 +73,8 @@ class Loop:
 
     def imitate(self, lesson: Lesson) -> None:
         """The warm start, or the rest of it. Its checkpoint is step 0's."""
-        state, started, losses = self.state, time.perf_counter(), self.state.imitated
+        state, losses = self.state, self.state.imitated
+        started = time.perf_counter() - state.imitating
         left = warm_start.steps_of(len(lesson.contexts), self.settings) - len(losses)
         batches = warm_start.imitate(self.trainer.update, lesson.contexts, self.settings, len(losses))
         with self._saving_on_failure():
@@ -80,12 +83,13 @@ class Loop:
                     break
                 with self._updating(undo=None):
                     losses.append(next(batches))
+                    state.imitating = time.perf_counter() - started
                     self._whole, self._unsaved = True, True
                 self.processes.on_main(lambda: self.checkpoint() if self._is_late() else None)
             else:
                 with signals.deferred():
                     self.trainer.optimizer.state.clear()
-                    state.warm_start = lesson.summary(losses, time.perf_counter() - started)
+                    state.warm_start = lesson.summary(losses, state.imitating)
                     state.imitated, self._unsaved = [], True
                 self.display.warm_start(state.warm_start)
             self.processes.on_main(self.checkpoint)

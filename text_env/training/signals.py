@@ -3,7 +3,7 @@
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from ..errors import Terminated
@@ -23,7 +23,9 @@ def deferred(notify: Callable[[], None] = lambda: None) -> Iterator[None]:
     def receive(number: int, _frame: Any) -> None:
         received.append(number)
         if len(received) == 1:
-            notify()
+            # Ctrl-C also ends a pipe's reader, and rich exits when it writes to a broken pipe.
+            with suppress(Exception, SystemExit):
+                notify()
 
     with _handled_by(receive):
         yield
