@@ -1,4 +1,5 @@
 import random
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -66,3 +67,18 @@ def test_unlike_episodes_in_one_pack_pay_little_for_each_others_tokens(monkeypat
     monkeypatch.setattr(attention.torch.nn.functional, "scaled_dot_product_attention", counted)
     policy(contexts := unlike(20, 150), 1.0)
     assert 0 < sum(pairs) <= tiny.SIZES["num_hidden_layers"] * sum(len(c.inputs) ** 2 for c in contexts)
+
+
+def test_off_the_cpu_the_kernel_gets_no_keys_with_a_stride_of_zero(monkeypatch):
+    tree, strides = PrefixTree(), []
+    tree.insert_all([[1, 2, 3], [1, 4]])
+    plan = attention.TreeAttention(tree, 0, 4, SimpleNamespace(device=torch.device("meta"), dtype=None))
+
+    def kernel(query, key, value, *_, **__):
+        strides.extend(key.stride() + value.stride())
+        return query
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", kernel)
+    query, key, value = (torch.empty(1, heads, 4, 8, device="meta") for heads in (6, 2, 2))
+    assert plan(query, key, value, None).shape == (1, 4, 6, 8)
+    assert min(strides) > 0

@@ -39,7 +39,7 @@ class TreeAttention:
     def __call__(
         self, query_1HTD: Tensor, key_1GSD: Tensor, value_1GSD: Tensor, scale: float | None
     ) -> Tensor:
-        # Query heads that share keys stand side by side, so that the cache is not copied for each.
+        # Query heads that share keys stand side by side.
         query_GHTD = query_1HTD[0].unflatten(0, (key_1GSD.shape[1], -1))
         keys, values = (
             (own if self._keys is None else own.index_select(2, self._keys))
@@ -47,12 +47,12 @@ class TreeAttention:
             .split(self._sizes, 2)
             for own in (key_1GSD, value_1GSD)
         )
-        shared, parts = (-1, query_GHTD.shape[1], -1, -1), []
+        heads, parts = query_GHTD.shape[1], []
         for query, key, value, mask in zip(
             query_GHTD.split(self._queries, 2), keys, values, self._masks, strict=True
         ):
             part_GHTD = torch.nn.functional.scaled_dot_product_attention(
-                query, key.expand(shared), value.expand(shared), mask, is_causal=mask is None, scale=scale
+                query, _spread(key, heads), _spread(value, heads), mask, is_causal=mask is None, scale=scale
             )
             parts.append(part_GHTD.permute(2, 0, 1, 3))
         return torch.cat(parts).flatten(1, 2)[None]
@@ -78,6 +78,12 @@ def by_blocks(model: Any) -> Iterator[None]:
         yield
     finally:
         config._attn_implementation = before
+
+
+def _spread(own_G1SD: Tensor, heads: int) -> Tensor:
+    """One for each query head. Only a CPU is spared the copy: CUDA's kernels have misread a stride of 0."""
+    own_GHSD = own_G1SD.expand(-1, heads, -1, -1)
+    return own_GHSD if own_GHSD.is_cpu or heads == 1 else own_GHSD.contiguous()
 
 
 def _forward(
