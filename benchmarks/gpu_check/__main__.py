@@ -19,13 +19,14 @@ from .results import Result
 from .worker import Worker, WorkerError
 
 _MODULE = "benchmarks.gpu_check.checks"
+NAMES = ["families", *CHECKS]
 # Training needs these. The other dependencies serve commands and dialects that no check uses.
 _NEEDED = ("torch", "transformers", "accelerate", "peft", "pydantic", "docstring_parser", "rich", "psutil")
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
-    parser.add_argument("--checks", nargs="+", choices=CHECKS, default=list(CHECKS), help="Run only these.")
+    parser.add_argument("--checks", nargs="+", choices=NAMES, default=NAMES, help="Run only these.")
     parser.add_argument("--tiny", action="store_true", help="Use the tiny model even on a GPU.")
     parser.add_argument("--timeout", type=float, default=180, help="The time limit of a check, in seconds.")
     arguments = parser.parse_args(argv)
@@ -48,10 +49,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             reason = "" if device == "cuda" else "torch finds no GPU. "
             print(f"{reason}Every check uses a tiny model, so its speed and memory mean little.")
         for name in arguments.checks:
-            started, check = time.monotonic(), CHECKS[name].at_tiny_size() if is_tiny else CHECKS[name]
+            started = time.monotonic()
             print(f"\n{name}{' (tiny)' if is_tiny else ''}: ", end="", flush=True)
             try:
-                result = worker.call(f"{_MODULE}:run_check", check, device, Path(folder))
+                if name in CHECKS:
+                    check = CHECKS[name].at_tiny_size() if is_tiny else CHECKS[name]
+                    result = worker.call(f"{_MODULE}:run_check", check, device, Path(folder))
+                else:
+                    result = worker.call("benchmarks.gpu_check.families:run_check", device)
             except WorkerError as error:
                 result = Result(failures=[str(error)])
             if result.has_raised:

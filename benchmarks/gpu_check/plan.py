@@ -64,6 +64,7 @@ CHECKS = {
     "1b-ppo": Check(SMALL, "ppo"),
     # float32 has little rounding error, so it shows small faults that bfloat16 would hide.
     "1b-ppo-float32": Check(SMALL, "ppo", dtype="float32"),
+    "1b-grpo-long": Check(replace(SMALL, episodes=64, turn_length=256), "grpo"),
     "1b-grpo-padded": Check(SMALL, "grpo", fast_path=False),
     "1b-resume": Check(
         SMALL, "ppo", resumes=True, settings={"kl_coef": 0.05, "gradient_checkpointing": True}

@@ -37,7 +37,7 @@ class Result:
 
     def require_at_most(self, name: str, value: float, limit: float) -> None:
         """Record a measurement. NaN fails, like a value over the limit."""
-        self.lines.append(f"{name}: {value:.2g} (limit {limit:g})")
+        self.lines.append(f"{name}: {value:.2g} (limit {limit:.2g})")
         self.require(value <= limit, f"The {name} is over its limit.")
 
     @property

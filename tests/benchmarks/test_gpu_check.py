@@ -13,10 +13,12 @@ import torch
 from peft.tuners.lora import LoraLayer
 
 from benchmarks.gpu_check import __main__ as command
+from benchmarks.gpu_check import families
 from benchmarks.gpu_check.checks import run_check
 from benchmarks.gpu_check.plan import CHECKS
 from benchmarks.gpu_check.results import Result
 from benchmarks.gpu_check.worker import Worker, WorkerError
+from text_env.models import fixed_passes
 from text_env.models.loading import ModelSource
 from text_env.models.policy import Policy
 from text_env.training.trainer import Trainer
@@ -34,7 +36,7 @@ def test_every_check_passes_with_a_given_python_and_no_downloads(tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stdout + done.stderr
-    assert re.findall(r"^(\S+) \(tiny\): passed", done.stdout, re.M) == list(CHECKS)
+    assert re.findall(r"^(\S+) \(tiny\): passed", done.stdout, re.M) == command.NAMES
     assert len(re.findall(r"text-env: [\d,]+ tokens/s .* peak memory [\d.]+ GB", done.stdout)) == len(CHECKS)
     assert done.stdout.count("times as fast") == sum(not check.resumes for check in CHECKS.values())
 
@@ -136,3 +138,14 @@ def test_a_worker_that_dies_or_hangs_is_reported_and_replaced():
         assert worker.call("math:sqrt", 4) == 2
     with closing(Worker(timeout=0.1)) as worker, pytest.raises(WorkerError, match="did not finish"):
         worker.call("time:sleep", 60)
+
+
+def test_a_window_that_is_one_token_too_wide_fails_the_families_check_in_both_types(monkeypatch):
+    attention, mask = fixed_passes._PathAttention, fixed_passes._PathAttention._mask
+    monkeypatch.setattr(
+        attention, "_mask", lambda self, window, slots: mask(self, window and window + 1, slots)
+    )
+    after(
+        monkeypatch, families.LocalEngine, "__init__", lambda engine, _: setattr(engine, "run_ahead_steps", 8)
+    )
+    assert len(families.run_check("cpu", ["qwen3"]).failures) == 2

@@ -13,6 +13,7 @@ from tests import tiny
 from text_env.engines.engine import GenerationRequest, SamplingParams
 from text_env.engines.local import LocalEngine
 from text_env.errors import TextEnvError
+from text_env.models import cuda_graphs
 from text_env.models.policy import Policy
 
 PROMPTS = [[1, 2, 3], [1, 2, 3], [1, 2, 3], [1, 2, 0, 0], [3]]
@@ -154,3 +155,29 @@ def test_the_passes_have_equal_shapes_and_never_meet_the_host(architecture):
     assert all(first == second for first, second in pairwise(middle))
     assert not [entry for entry in middle[0] if entry[0] == "host" or "_local_scalar" in entry[0]]
     assert ("host", "tolist") in last
+
+
+def test_one_recorded_pass_serves_later_batches_until_the_cache_moves(monkeypatch):
+    """A graph reads fixed addresses, and a replay overwrites its output. This stand-in does the same."""
+    recordings = []
+
+    def recorded(_, forward):
+        recordings.append(output := forward())
+        return lambda: output.copy_(forward())
+
+    def logprobs(steps):
+        engine, contexts, numbers = engine_of(model, steps), [[1] * 60 + ids for ids in PROMPTS], []
+        with engine.session():
+            for turn in range(6):
+                requests = [GenerationRequest(ids, 9 + row, seed=(row,)) for row, ids in enumerate(contexts)]
+                generations = engine.generate(requests)
+                numbers += [number for generation in generations for number in generation.logprobs]
+                contexts = [generation.context for generation in generations][turn % 2 :]
+        return numbers
+
+    monkeypatch.setattr(cuda_graphs, "recorded", recorded)
+    model = tiny.model("llama").double()
+    assert logprobs(4) == pytest.approx(logprobs(1), abs=1e-5)
+    assert (
+        1 < len(recordings) <= 4
+    )  # There were 18 runs of passes, and the cache grew to four times its size.

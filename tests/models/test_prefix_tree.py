@@ -57,3 +57,11 @@ def test_a_shared_prefix_is_paid_for_once():
     sequences = [[*range(100), last] for last in range(10)]
     assert len(group(sequences, 110, as_tree=True)) == 1
     assert len(group(sequences, 110, as_tree=False)) == 10
+
+
+@given(SEQUENCES, SEQUENCES, st.sampled_from([1, 30]))
+def test_a_nodes_path_is_the_same_whichever_paths_were_asked_for_before(first, second, stretch):
+    tree = PrefixTree()
+    for sequences in first, second, [a + b for a, b in zip(first, second, strict=False)]:
+        paths = tree.insert_all([[token for token in row for _ in range(stretch)] for row in sequences])
+        assert [path.tolist() for path in tree.paths([path[-1] for path in paths])] == paths

@@ -114,7 +114,7 @@ class LocalEngine(Engine):
         has_grown_long = any(self.policy.is_long(row.length) != self._is_long for row in self._running)
         if not self._running or has_grown_long or (self._has_new_requests and self.policy.fast):
             logits, hidden = self._prefill(keep_cached)
-        elif (steps := self._steps_to_run_ahead()) > 1:
+        elif steps := self._steps_to_run_ahead():
             return self._run_ahead(steps)
         else:
             logits, hidden = self._decode(self._decoders[self._is_long])
@@ -161,15 +161,18 @@ class LocalEngine(Engine):
         return outputs
 
     def _steps_to_run_ahead(self) -> int:
-        """Return how many passes may follow each other before the host needs to see a token."""
+        """Return how many passes may follow each other before the host needs to see a token.
+
+        It is 0 if the next pass must be an ordinary one.
+        """
         requests = [row.generation.request for row in self._running]
-        if any(
-            r.sampling != requests[0].sampling or (r.stop is not None and r.stop.forced) for r in requests
-        ):
+        if self.run_ahead_steps == 1 or any(r.sampling != requests[0].sampling for r in requests):
+            return 0
+        if any(r.stop is not None and r.stop.forced for r in requests):
             return 1
         steps = min(self.run_ahead_steps, *(row.generation.tokens_left for row in self._running))
         longest = max(row.length for row in self._running) + steps - 1
-        return steps if self.policy.is_long(longest) == self._is_long else 1
+        return steps if self.policy.is_long(longest) == self._is_long else 0
 
     def _run_ahead(self, steps: int) -> list[Generation]:
         rows, self._running, finished = self._running, [], []

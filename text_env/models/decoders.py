@@ -20,6 +20,7 @@ from .prefix_tree import PrefixTree
 from .tree_cache import GrowingTensor, TreeLayer
 
 _PREFILL_TOKENS = 512  # This limit per forward pass bounds the activations and the attention mask.
+_GPU_PREFILL_FACTOR = 8  # A GPU computes fewer tokens faster than Python launches their kernels.
 
 
 class TreeDecoder:
@@ -32,6 +33,7 @@ class TreeDecoder:
         self._cache = Cache(layer_class_to_replicate=TreeLayer)
         self._hidden = GrowingTensor()
         self._tips: list[int] = []  # Each output of the last call belongs to one of these nodes.
+        self._fixed: FixedPasses | None = None
 
     def start(
         self, contexts: list[list[int]], room: int, keep_cached: Sequence[list[int]] = ()
@@ -76,9 +78,9 @@ class TreeDecoder:
         Return each row's `steps` chosen tokens, which reach the host only after the last pass. The outputs
         are numbered step by step, and within a step row by row.
         """
-        tree = self._tree
-        self._tips = [tree.append(self._tips[row], token) for row, token in zip(rows, tokens, strict=True)]
-        fixed = FixedPasses(self._model, tree, self._layers, len(rows), steps)
+        tree, tips = self._tree, [self._tips[row] for row in rows]
+        fixed = self._begin_fixed_passes(tips, steps)
+        self._tips = list(map(tree.append, tips, tokens))
         chosen = [torch.tensor(tokens, device=self._model.device)]
         for step in range(steps):
             self._hidden.append(hidden := fixed.feed(chosen[-1]))
@@ -87,6 +89,16 @@ class TreeDecoder:
         for fed in by_step[:-1]:
             self._tips += list(map(tree.append, self._tips[-len(rows) :], fed))
         return list(map(list, zip(*by_step, strict=True)))
+
+    def _begin_fixed_passes(self, tips: list[int], steps: int) -> FixedPasses:
+        paths = self._tree.paths(tips)
+        shape = len(paths), max(map(len, paths)) + steps
+        for layer in self._layers:
+            layer.extend(len(paths) * steps)
+        if self._fixed is None or not self._fixed.fits(self._layers, *shape):
+            self._fixed = FixedPasses(self._model, self._layers, *shape)
+        self._fixed.begin(paths, len(self._tree), steps)
+        return self._fixed
 
     @property
     def _layers(self) -> list[TreeLayer]:
@@ -99,8 +111,9 @@ class TreeDecoder:
         return sum(t.nbytes for t in (self._hidden.tensor, *stores) if t is not None) // len(self._tree)
 
     def _compute(self, cached: int) -> tuple[Tensor, Tensor]:
-        for start in range(cached, len(self._tree), _PREFILL_TOKENS):
-            stop = min(start + _PREFILL_TOKENS, len(self._tree))
+        pass_tokens = _PREFILL_TOKENS * (_GPU_PREFILL_FACTOR if self._model.device.type == "cuda" else 1)
+        for start in range(cached, len(self._tree), pass_tokens):
+            stop = min(start + pass_tokens, len(self._tree))
             self._hidden.append(passes.tree_states(self._model, self._tree, start, stop, self._cache))
         hidden = self._hidden.tensor[self._tips]
         return self._head(hidden), hidden

@@ -24,6 +24,7 @@ class PrefixTree:
         # This holds the sequences of the last `insert_all` call, sorted, each with its nodes.
         self._recent: list[tuple[list[int], list[int]]] = [([], [])]
         self._recent_rows: dict[int, NDArray[np.bool_]] = {}
+        self._recent_paths: dict[int, NDArray[np.intp]] = {}
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -72,6 +73,20 @@ class PrefixTree:
         for node in nodes:
             renumbered[node] = tree.child(renumbered[self.parents[node]], self.tokens[node])
         return tree
+
+    def paths(self, nodes: Sequence[int]) -> list[NDArray[np.intp]]:
+        """Return the path from the root to each node. Paths of the previous call are not walked again."""
+        known, paths = {ROOT: np.empty(0, dtype=np.intp)} | self._recent_paths, []
+        for node in nodes:
+            walked = []
+            while node not in known:
+                walked.append(node)
+                node = self.parents[node]
+            paths.append(path := np.concatenate([known[node], np.array(walked[::-1], dtype=np.intp)]))
+            # Later nodes may branch off this path anywhere, so some of its prefixes are noted too.
+            known.update((int(path[end - 1]), path[:end]) for end in range(len(path), len(known[node]), -64))
+        self._recent_paths = dict(zip(nodes, paths, strict=True))
+        return paths
 
     def visibility(self, start: int, stop: int) -> NDArray[np.bool_]:
         """Return the attention mask of nodes `start` to `stop`. Each attends to itself and its ancestors."""

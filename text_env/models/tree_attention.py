@@ -3,6 +3,7 @@
 `attention_kernels.py` explains the letters in tensor names.
 """
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 
 from .attention import Layer
 from .attention_kernels import Mask, attend, gathered
+from .branch_attention import BranchAttention, can_attend_by_branches
 from .grouping import blocks
 from .prefix_tree import PrefixTree
 from .row_attention import RowAttention
@@ -20,8 +22,26 @@ _CALL_COST_CPU, _CALL_COST_GPU = 2**12, 2**18
 
 
 class TreeAttention:
-    """The attention blocks and masks of one forward pass. They are computed once for all the layers."""
+    """The attention of one forward pass over the nodes `start` to `stop`. All layers share its plan."""
 
+    def __init__(self, tree: PrefixTree, start: int, stop: int, model: Any) -> None:
+        self.model, self._nodes = model, (tree, start, stop)
+
+    def __call__(self, layer: Layer, query_HTD: Tensor, key_GSD: Tensor, value_GSD: Tensor) -> Tensor:
+        inputs = layer, query_HTD, key_GSD, value_GSD
+        by_branches = self._by_branches if can_attend_by_branches(*inputs) else None
+        return (by_branches or self._by_blocks)(*inputs)
+
+    @cached_property
+    def _by_branches(self) -> BranchAttention | None:
+        return BranchAttention.if_worthwhile(*self._nodes, self.model.device)
+
+    @cached_property
+    def _by_blocks(self) -> "_BlockAttention":
+        return _BlockAttention(*self._nodes, self.model)
+
+
+class _BlockAttention:
     def __init__(self, tree: PrefixTree, start: int, stop: int, model: Any) -> None:
         self.model, self._tree, self._start, self._stop = model, tree, start, stop
         is_cpu = model.device.type == "cpu"

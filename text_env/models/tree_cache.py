@@ -11,38 +11,39 @@ class GrowingTensor:
     """A tensor that grows along its token axis (-2). Spare capacity avoids a copy at every token."""
 
     def __init__(self) -> None:
-        self._buffer = torch.empty(0, 0)
-        self._length = 0
+        self.buffer = torch.empty(0, 0)
+        self._length, self._has_junk = 0, False
 
     @property
     def tensor(self) -> Tensor:
-        return self._buffer[..., : self._length, :]
+        return self.buffer[..., : self._length, :]
 
     def append(self, new: Tensor) -> Tensor:
         length = self._length + new.shape[-2]
         self._reserve(length, new)
-        self._buffer[..., self._length : length, :] = new
+        self.buffer[..., self._length : length, :] = new
         self._length = length
         return self.tensor
 
-    def extend_with_zeros(self, count: int, padded_length: int) -> Tensor:
-        """Add `count` slots, and return a view of `padded_length` slots in which to write them."""
-        self._reserve(padded_length, self._buffer)
-        # A mask does not hide a NaN, so the unwritten slots must hold numbers.
-        self._buffer[..., self._length : padded_length, :] = 0
+    def extend(self, count: int) -> None:
+        """Add `count` slots for the caller to write through `buffer`. At least one more slot stays spare."""
+        self._reserve(self._length + count + 1, self.buffer)
+        if self._has_junk:  # Spare slots may be read under a mask, and a mask does not hide a NaN.
+            self.buffer[..., self._length :, :], self._has_junk = 0, False
         self._length += count
-        return self._buffer[..., :padded_length, :]
 
     def keep(self, slots: list[int]) -> Tensor:
-        self._buffer, self._length = self._buffer[..., slots, :], len(slots)
+        """Move these slots to the front. The buffer stays where it is, because a CUDA graph may read it."""
+        self.buffer[..., : len(slots), :], self._length = self.buffer[..., slots, :], len(slots)
         return self.tensor
 
     def _reserve(self, length: int, like: Tensor) -> None:
-        if length > self._buffer.shape[-2]:
+        if length > self.buffer.shape[-2]:
             old = self.tensor
-            self._buffer = like.new_empty((*like.shape[:-2], length * 3 // 2, like.shape[-1]))
+            self._has_junk = True
+            self.buffer = like.new_empty((*like.shape[:-2], length * 3 // 2, like.shape[-1]))
             if self._length:
-                self._buffer[..., : self._length, :] = old
+                self.buffer[..., : self._length, :] = old
 
 
 class TreeLayer(DynamicLayer):
@@ -60,11 +61,16 @@ class TreeLayer(DynamicLayer):
     def keep(self, slots: list[int]) -> None:
         self.keys, self.values = self._keys.keep(slots), self._values.keep(slots)
 
-    def reserve(self, count: int, padded_length: int, slots: Tensor) -> "FixedLayer":
-        """Add `count` slots, and return the layer through which the next passes fill them."""
-        keys, values = (store.extend_with_zeros(count, padded_length) for store in (self._keys, self._values))
+    def extend(self, count: int) -> None:
+        """Add `count` slots, which the next passes fill through a `FixedLayer`."""
+        self._keys.extend(count)
+        self._values.extend(count)
         self.keys, self.values = self._keys.tensor, self._values.tensor
-        return FixedLayer(keys, values, slots)
+
+    @property
+    def store(self) -> tuple[Tensor, Tensor]:
+        """The keys and the values, with their spare slots."""
+        return self._keys.buffer, self._values.buffer
 
 
 class FixedLayer(DynamicLayer):
