@@ -1,6 +1,7 @@
 """Run folders written by hand, with no model."""
 
 from text_env import Call, Episode, Segment, TextHistory, Turn
+from text_env.evaluation.statistics import Tally
 from text_env.records.episode import Problem, Reward
 from text_env.runs.entries import step_name
 from text_env.runs.writer import RunWriter
@@ -14,7 +15,6 @@ HEALTHY = {
     "kl/step": 0.01,
     "replay_gap": 1e-6,
     "tokens/model": 5,
-    "episodes": 4,
 }
 
 
@@ -42,9 +42,9 @@ def writer(run):
 
 
 def add_step(run, step, episodes=None, **metrics):
-    writer(run).add_episodes(
-        step_name(step), episodes or [episode(number % 2, 10 * step + number) for number in range(4)]
-    )
+    episodes = episodes or [episode(number % 2, 10 * step + number) for number in range(4)]
+    writer(run).add_episodes(step_name(step), episodes)
+    metrics["episodes"] = len(episodes)
     writer(run).add_metrics({"step": step, "reward/mean": 0.2 + step / 50} | HEALTHY | metrics)
 
 
@@ -70,7 +70,35 @@ def finished(path):
     add_step(run, 3, **{"validation/mean": 0.5, "validation/low": 0.3, "validation/high": 0.7})
     writer(run).add_episodes(step_name(3, "validation"), [episode(0.5, 3)])
     writer(run).add_episodes("after", [episode(1, 0), episode(1, 1, result="Found.")])
-    writer(run).write_summary({"steps": 3, "before": {"mean": 0.5}, "after": {"mean": 1.0}})
+    return summarised(run)
+
+
+def summarised(run):
+    tallies = {
+        name: Tally.of(run.episodes(name)) for name in ("before", "warm", "after") if name in run.names
+    }
+    summary = {"steps": len(run.metrics)} | {name: tally.summary() for name, tally in tallies.items()}
+    for key, name in ("difference", "before"), ("rl_difference", "warm"):
+        if name in tallies:
+            summary[key] = tallies["after"].difference(tallies[name])
+    writer(run).write_summary(summary | ({"warm_start": {}} if "warm" in tallies else {}))
+    return run
+
+
+def evaluated(path, steps=6, **scores):
+    """A healthy, finished run. `scores` has a list for `before`, for `after` and perhaps for `warm`."""
+    run = empty(path)
+    for step in range(1, steps + 1):
+        add_step(run, step)
+    for name, values in scores.items():
+        writer(run).add_episodes(name, [episode(score, seed) for seed, score in enumerate(values)])
+    return summarised(run)
+
+
+def with_wider_logprobs(path):
+    """Before training, the least likely token has a log-probability of -8. After training, it has -2."""
+    run = evaluated(path, before=[0, 0], after=[1, 1])
+    run.file("before").write_text(run.file("before").read_text().replace("-2.0,", "-8.0,"))
     return run
 
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
     from .records.segment import Segment
     from .runs.entries import Entry
     from .runs.folder import Run
+    from .runs.gains import Gain
     from .tasks.mix import TaskMix
     from .tasks.simulation import Outcome, Simulation, Unscored, tool
     from .tasks.tables import read_table
@@ -47,6 +48,7 @@ __all__ = [
     "Endpoint",
     "Entry",
     "Episode",
+    "Gain",
     "LengthSampler",
     "Loss",
     "Outcome",
@@ -95,6 +97,7 @@ _MODULES = {
     "Problem": "records.episode",
     "Entry": "runs.entries",
     "Run": "runs.folder",
+    "Gain": "runs.gains",
     "printable": "records.escaping",
     "read_table": "tasks.tables",
     "Episode": "records.episode",

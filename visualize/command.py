@@ -114,9 +114,10 @@ def _parser() -> _Parser:
     add_number(
         "--compare",
         nargs="?",
-        const=0,
-        help="Print held-out problem N before and after training, side by side. Without N, print the "
-        "problem whose score improved most.",
+        const="best",
+        type=lambda text: text if text in ("best", "worst") else _positive_int(text),
+        help="Print held-out problem N before and after training, side by side. N may also be best, the "
+        "default, or worst, which select the problem with the largest or the smallest gain.",
     )
 
     add = parser.add_argument_group("writing a file").add_argument

@@ -1,18 +1,15 @@
-"""Selects, sorts and summarises a run's episodes. All of the viewers share this code."""
+"""Loads, sorts and lists a run's episodes. All of the viewers share this code."""
 
-import operator
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from text_env import Entry, Run, TextEnvError, printable
 
-from .tokens import Block, blocks_of, prompt_of
+from .tokens import SEARCHED_LABELS, Block, blocks_of, prompt_of
 
-_COMPARE = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge, "=": operator.eq}
-_TERM = re.compile(r"(?<!\S)(?:reward\s*(<=|>=|<|>|=)\s*(\S*)|(end|error|tool):(\S*))")
 ORDERS: dict[str, Callable[[Entry], Any]] = {
     "as played": lambda entry: 0,
     "best first": lambda entry: (entry.score is None, -(entry.score or 0)),
@@ -20,26 +17,13 @@ ORDERS: dict[str, Callable[[Entry], Any]] = {
     "by end": lambda entry: entry.end,
     "most errors": lambda entry: -entry.errors.total(),
 }
-NO_FINDINGS = "No findings: the run passes every diagnostic check."
+_SCOPES = {
+    "before": "the evaluation before training",
+    "warm": "the evaluation after the warm start",
+    "after": "the evaluation after training",
+    "eval": "the evaluation",
+}
 HEADER = f"{'step':>8} {'#':>3} {'reward':>8}  {'end':<14} {'turns':>5}  errors"
-
-
-class Filter:
-    """Selects episodes by a query, as typed after `--filter` or in the browser.
-
-    A query contains terms such as `reward<0.5`, `end:answer`, `error:any` and `tool:search`, which must all
-    match. The rest of the query is text to search for in transcripts and notes.
-    """
-
-    def __init__(self, query: str) -> None:
-        self._predicates = [_predicate(*term) for term in _TERM.findall(query)]
-        self._text = _TERM.sub("", query).strip()
-
-    def entries(self, run: Run, names: Iterable[str]) -> Iterator[Entry]:
-        for name in names:
-            yield from (
-                e for e in run.entries(name, self._text) if all(matches(e) for matches in self._predicates)
-            )
 
 
 @dataclass(frozen=True)
@@ -54,23 +38,50 @@ class Reader:
         prompt = prompt_of(episode)
         return blocks_of(episode, next((other for other in self._sample_prompts if other != prompt), prompt))
 
+    def shows(self, entry: Entry, text: str) -> bool:
+        """Return whether an episode that mentions `text` has it outside the folded lines of its prompt."""
+        text = text.casefold()
+        if not text or not any(text in prompt.casefold() for prompt in self._sample_prompts):
+            return True
+        return text in "".join(b.text for b in self.blocks(entry) if b.label in SEARCHED_LABELS).casefold()
+
     def pairs(self, baseline: str = "before") -> list[tuple[Entry, Entry]]:
         """Pair each held-out problem's episode in the `baseline` evaluation with its episode after training.
 
-        The pairs are sorted by gain in score, largest first.
+        The pairs are sorted by gain in score, largest first. A pair with an unscored episode is last.
         """
         if not {baseline, "after"} <= set(self.run.names):
             return []
         both = zip(self.run.entries(baseline), self.run.entries("after"), strict=False)
         # The problems can differ, because a resumed run may evaluate on another split.
         pairs = ((a, b) for a, b in both if a.problem == b.problem)
-        return sorted(pairs, key=lambda pair: (pair[0].score or 0) - (pair[1].score or 0))
+        return by_gain(pairs)
 
     @cached_property
     def _sample_prompts(self) -> list[str]:
         """A few of the run's prompts. Comparing a prompt with them shows which lines all prompts share."""
         entries = [entry for name in self.run.names[:1] for entry in self.run.entries(name)[:9:2]]
         return [prompt_of(self.run.episode(entry)) for entry in entries]
+
+
+def gain(pair: tuple[Entry, Entry]) -> float | None:
+    earlier, later = (entry.score for entry in pair)
+    return None if earlier is None or later is None else later - earlier
+
+
+def by_gain(pairs: Iterable[tuple[Entry, Entry]], worst_first: bool = False) -> list[tuple[Entry, Entry]]:
+    sign = 1 if worst_first else -1
+    return sorted(pairs, key=lambda pair: (gain(pair) is None, sign * (gain(pair) or 0)))
+
+
+def scope(names: Sequence[str]) -> str:
+    """Describe the episode files that a search looks in. Several files are always the training steps."""
+    if len(names) != 1:
+        return f"all {len(names):,} training steps"
+    kind, _, step = names[0].rpartition("-")
+    if kind in ("step", "validation") and step.isdecimal():
+        return f"{'the validation at ' * (kind == 'validation')}step {int(step)}"
+    return printable(_SCOPES.get(names[0], names[0]))
 
 
 def training_files(names: Sequence[str]) -> list[str]:
@@ -105,7 +116,7 @@ def format_score(entry: Entry) -> str:
     return (
         "unscored"
         if entry.score is None
-        else f"{entry.score:.3f}"
+        else f"{entry.score:z.3f}"
         if abs(entry.score) < 1e3
         else f"{entry.score:.2g}"
     )
@@ -118,38 +129,3 @@ def run_labels(runs: Sequence[Run]) -> list[str]:
         printable(name if names.count(name) == 1 else str(run.path))
         for name, run in zip(names, runs, strict=True)
     ]
-
-
-def headline(run: Run) -> list[str]:
-    """Return a line with the task, model and algorithm, and a line with the held-out scores, if any."""
-    config = run.shareable_config
-    options = "".join(f" {key}={value}" for key, value in (config.get("task_args") or {}).items())
-    task, model = (
-        re.split(r"[/\\]", str(config.get(key) or "?"))[-1] for key in ("task", "model_name_or_path")
-    )
-    algorithm = str(config.get("algorithm", "eval")).upper()
-    lines = [f"{task if config.get('task') else 'A task'}{options}, {model}, {algorithm}"]
-    summary = run.summary if run.finished else {}
-    scores = [
-        f"{name} {summary[name]['mean']:.3f}"
-        for name in ("before", "warm", "after", "eval")
-        if name in summary
-    ]
-    return [printable(line) for line in lines + [f"held out: {', '.join(scores)}"] * bool(scores)]
-
-
-def _predicate(sign: str, number: str, field: str, value: str) -> Callable[[Entry], bool]:
-    """Build the test for one filter term. The arguments are the four groups that `_TERM` matches."""
-    if field == "end":
-        return lambda entry: entry.end.startswith(value)
-    if field == "tool":
-        return lambda entry: any(name == value for (name, _), _ in entry.calls)
-    if field == "error":
-        return lambda entry: any(value == "any" or kind.startswith(value) for kind in entry.errors)
-    try:
-        bound = float(number)
-    except ValueError:
-        raise TextEnvError(
-            f"In the filter, reward{sign} must be followed by a number, such as 0.5."
-        ) from None
-    return lambda entry: entry.score is not None and _COMPARE[sign](entry.score, bound)

@@ -44,6 +44,8 @@ def plot(runs: Sequence[Run], suffix: str, keys: Sequence[str] = ()) -> bytes:
             for group, runs_lines, colour, dash in zip(groups, metrics, cycle(LINES), cycle(_DASHES)):
                 dots = LINES[1] if len(groups) == 1 else colour
                 legend |= _draw(axes, mean_curve(runs_lines, key), group.label, dash, colour, dots)
+            if axes.dataLim.y0 == axes.dataLim.y1 == 0:  # Otherwise a count of 0 gets negative ticks.
+                axes.set_ylim(-0.03, 1)
             axes.set_xlabel("step")
             axes.xaxis.set_major_locator(MaxNLocator(6, integer=True))
             axes.grid(alpha=0.25)

@@ -1,8 +1,9 @@
 """The non-interactive views, which print to standard output for pipes and logs."""
 
 import heapq
+import sys
 from argparse import Namespace
-from itertools import groupby
+from collections.abc import Sequence
 
 from rich.console import Console, Group
 from rich.table import Table
@@ -10,11 +11,14 @@ from rich.text import Text
 
 from text_env import Entry, Run, TextEnvError, printable
 
-from . import listing
+from . import listing, verdict
 from .chart import chart
 from .curves import curve
-from .listing import ORDERS, Filter, Reader
+from .listing import ORDERS, Reader
+from .query import NOT_SEARCHED, Filter
+from .tokens import Block
 from .transcript import Transcript
+from .wording import counted, ranges
 
 
 def show(run: Run, flags: Namespace) -> None:
@@ -27,7 +31,8 @@ def show(run: Run, flags: Namespace) -> None:
             "--unfold only affects transcripts, and none is selected. Add --episode, --best, --worst or "
             "--compare, or remove --unfold."
         )
-    printer = _Printer(run, flags.color_by or "source", not flags.unfold)
+    query = Filter(flags.filter or "")
+    printer = _Printer(run, flags.color_by or "source", not flags.unfold, query.text)
     step = flags.step or ("last" if flags.episode or (flags.color_by and flags.filter is None) else None)
     if flags.compare is not None:
         if flags.filter is not None or flags.step not in (None, "before", "warm"):
@@ -36,17 +41,18 @@ def show(run: Run, flags: Namespace) -> None:
                 "Remove or change that flag."
             )
         return printer.compare(flags.step or "before", flags.compare)
-    # An evaluation-only run has no training steps for an overview, so we list its episodes instead.
-    step = step or ("eval" if run.names == ["eval"] else None)
     count = flags.best or flags.worst
+    if step is None and not count and flags.filter is None:
+        printer.overview()
+        if not verdict.is_evaluation(run):  # An evaluation has no curve, so its episodes are listed instead.
+            return
+    step = "eval" if verdict.is_evaluation(run) and not flags.step else step
     names = (
         listing.training_files(run.names)
         if step is None or (count and not flags.step and step != "eval")
         else [listing.resolve_step(run, step)]
     )
-    if step is None and not count and flags.filter is None:
-        return printer.overview()
-    entries = Filter(flags.filter or "").entries(run, names)
+    entries, no_match = query.entries(printer.reader, names), _no_match_message(names, query, flags)
     if count:
         chosen = heapq.nsmallest(count, entries, key=ORDERS["best first" if flags.best else "worst first"])
     elif flags.episode or flags.color_by:
@@ -57,62 +63,68 @@ def show(run: Run, flags: Namespace) -> None:
                 f"This step has no episode {flags.episode}. Choose one from 1 to {matches[-1].number}."
             )
     else:
-        return printer.table(list(entries), _no_match_message(flags))
+        printer.table(matches := list(entries), no_match)
+        if matches and flags.filter:  # A pipe gets only the table.
+            print(
+                f"The filter matches {counted(len(matches), 'episode')} in {listing.scope(names)}.",
+                file=sys.stderr,
+            )
+        return
     if not chosen:
-        raise TextEnvError(_no_match_message(flags) if names else f"{run.path} has no training episodes yet.")
+        raise TextEnvError(no_match if names else f"{run.path} has no training episodes yet.")
     for entry in chosen:
         printer.print(printer.episode(entry))
 
 
-def _no_match_message(flags: Namespace) -> str:
-    return "No episode matches." + " Without --step, only training episodes are searched." * (not flags.step)
-
-
-def _ranges(numbers: list[int]) -> str:
-    """Write sorted numbers as in `1 to 3, 5`."""
-    groups = groupby(enumerate(numbers), lambda item: item[1] - item[0])
-    spans = ([number for _, number in group] for _, group in groups)
-    return ", ".join(f"{span[0]} to {span[-1]}" if len(span) > 1 else str(span[0]) for span in spans)
+def _no_match_message(names: list[str], query: Filter, flags: Namespace) -> str:
+    searched_steps = not flags.step and names != ["eval"]
+    hints = ["Pass --step to search an evaluation."] * searched_steps + [NOT_SEARCHED] * bool(query.text)
+    return " ".join([f"No episode matches in {listing.scope(names)}.", *hints])
 
 
 class _Printer:
-    def __init__(self, run: Run, mode: str, folded: bool) -> None:
+    def __init__(self, run: Run, mode: str, folded: bool, found: str) -> None:
         self.console = Console(markup=False, emoji=False, highlight=False)
         self.run, self.reader = run, Reader(run)
-        self.mode, self.folded = mode, folded
+        self.mode, self.folded, self.found = mode, folded, found
 
     def overview(self) -> None:
         write, lines = self.console.print, self.run.metrics
-        state = "finished" if self.run.finished else "not finished"
-        write(Text(printable(f"{self.run.path}: {len(lines)} steps, {state}"), "bold"), soft_wrap=True)
-        write(*listing.headline(self.run), "", sep="\n")
+        title = printable(f"{self.run.path}: {verdict.progress(self.run, len(lines))}")
+        write(Text(title, "bold"), soft_wrap=True)
+        write(verdict.description(self.run), verdict.for_terminal(self.run), "", sep="\n")
+        if verdict.is_evaluation(self.run):
+            return
         write(chart(curve(lines, "reward/mean"), min(self.console.width, 100), 12), "")
         findings = self.run.findings()
         for finding in findings:
             write(printable(finding.text), *(f"  {entry}" for entry in finding.examples), "", sep="\n")
-        if lines and not findings:
-            write(listing.NO_FINDINGS)
+        if limits := verdict.limits_of_findings(self.run, len(findings)):
+            write(limits)
 
     def table(self, entries: list[Entry], empty_message: str) -> None:
         self.console.print(listing.HEADER, style="bold", soft_wrap=True)
         self.console.out("\n".join(map(listing.row, entries)) or empty_message)
 
-    def compare(self, baseline: str, number: int) -> None:
-        """Print held-out problem `number` before and after training. 0 selects the largest gain."""
+    def compare(self, baseline: str, choice: int | str) -> None:
+        """Print a held-out problem before and after training. `choice` is its number, `best` or `worst`."""
         if not (pairs := self.reader.pairs(baseline)):
             raise TextEnvError(
                 f"{self.run.path} has no held-out episodes to compare. --compare needs a run that was "
                 f"evaluated on the same problems at both '{baseline}' and 'after'."
             )
-        if (pair := next((pair for pair in pairs if number in (0, pair[0].number)), None)) is None:
-            numbers = _ranges(sorted(before.number for before, _ in pairs))
+        ranked = listing.by_gain(pairs, worst_first=choice == "worst")
+        if (
+            pair := next((pair for pair in ranked if choice in ("best", "worst", pair[0].number)), None)
+        ) is None:
+            numbers = ranges(before.number for before, _ in pairs)
             raise TextEnvError(
-                f"There is no held-out problem {number} to compare. Choose one from {numbers}."
+                f"There is no held-out problem {choice} to compare. Choose one from {numbers}."
             )
         table = Table.grid(padding=(0, 2), expand=True)
         table.add_column(ratio=1)
         table.add_column(ratio=1)
-        table.add_row(*map(self.episode, pair))
+        table.add_row(*(self.episode(a, self.reader.blocks(b)) for a, b in (pair, pair[::-1])))
         self.print(table)
 
     def print(self, view: Table | Group) -> None:
@@ -121,7 +133,7 @@ class _Printer:
             self.console.print(view)
         print("\n".join(line.rstrip(" ") for line in capture.get().split("\n")))
 
-    def episode(self, entry: Entry) -> Group:
-        transcript = Transcript(self.reader.blocks(entry), self.mode)
+    def episode(self, entry: Entry, beside: Sequence[Block] = ()) -> Group:
+        transcript = Transcript(self.reader.blocks(entry), self.mode, beside, self.found)
         parts = Text(printable(str(entry)), "bold"), transcript.table(self.folded), transcript.legend()
         return Group(*parts, *filter(None, [transcript.extremes()]))

@@ -100,7 +100,7 @@ def _describe(first: SeedGroup, second: SeedGroup) -> str:
     tables = ([[scores[problem] for problem in shared] for scores in g.scores] for g in (first, second))
     mean, half = difference(*tables)
     return (
-        f"{mean:+.3f} in held-out score (95% interval {mean - half:+.3f} to {mean + half:+.3f}), over "
+        f"{mean:+z.3f} in held-out score (95% interval {mean - half:+z.3f} to {mean + half:+z.3f}), over "
         f"{len(second.scores)} and {len(first.scores)} seeds and {len(shared)} problems."
         + " The interval includes 0, so these runs do not show a difference."
         * (abs(mean) <= half)

@@ -10,6 +10,8 @@ from .colours import MODES
 
 # When several tokens form one character, these numbers are summed. The others are averaged.
 _SUMMED = "logprob", "kl"
+SEARCHED_LABELS = "prompt", "model", "tool", "forced", "note"
+"""A search looks in the `text` of the blocks with these labels."""
 
 
 @dataclass(frozen=True)

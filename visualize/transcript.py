@@ -4,6 +4,7 @@ Text labels repeat what the colours show, so a transcript can also be read witho
 """
 
 import math
+import re
 from collections.abc import Sequence
 from statistics import fmean
 
@@ -12,18 +13,25 @@ from rich.table import Table
 from rich.text import Text
 
 from .colours import MODES, SOURCES, shade
-from .tokens import Block, Token
+from .tokens import SEARCHED_LABELS, Block, Token
+
+_FOUND = "bold reverse"
 
 
 class Transcript:
-    """An episode's transcript and its legend, coloured by one of `MODES`."""
+    """An episode's transcript and its legend, coloured by one of `MODES`.
 
-    def __init__(self, blocks: Sequence[Block], mode: str) -> None:
-        self.blocks = blocks
-        self.mode = mode
+    `beside` is the episode that this one is compared with. The two share one colour scale. `found` is the
+    text of a search, which is highlighted.
+    """
+
+    def __init__(
+        self, blocks: Sequence[Block], mode: str, beside: Sequence[Block] = (), found: str = ""
+    ) -> None:
+        self.blocks, self.mode, self._found = blocks, mode, found
         self.tokens = [token for block in blocks for token in block.tokens]
         self._numbers = [token.numbers[mode] for token in self.tokens if mode in token.numbers]
-        self._scale = MODES[mode].scale(self._numbers)
+        self._scale = MODES[mode].scale(t.numbers.get(mode) for b in (*blocks, *beside) for t in b.tokens)
 
     def table(self, folded: bool = True) -> Table:
         """Render the transcript. If `folded` is true, shared prompt lines are replaced by their count.
@@ -40,7 +48,7 @@ class Transcript:
                 text.append(f"({block.shared.count(chr(10))} shared lines folded)\n", "italic")
             elif block.shared:
                 text.append(block.shared, self._style(block.label))
-            seen_text = False
+            start, seen_text = len(text), False
             for token in block.tokens:
                 style = self._token_style(token) + Style(meta={"token": index})
                 # Newlines at the start of a turn are shown as ↵ only, so that they do not add empty rows.
@@ -50,8 +58,11 @@ class Transcript:
             if not block.tokens:
                 text.append(block.text.strip("\n"), self._style(block.label))
             text.remove_suffix("\n")
+            if self._found and block.label in SEARCHED_LABELS:
+                for match in re.compile(re.escape(self._found), re.IGNORECASE).finditer(text.plain, start):
+                    text.stylize(_FOUND, *match.span())
             if numbers := [token.numbers[self.mode] for token in block.tokens if self.mode in token.numbers]:
-                text.append(f" {fmean(numbers):+.2f}", "italic")
+                text.append(f" {fmean(numbers):+z.2f}", "italic")
             table.add_row(label, text)
         return table
 
@@ -79,7 +90,7 @@ class Transcript:
             "highest": ranked[len(ranked) // 2 :][::-1][:5],
         }
         lines = (
-            f"{name}: " + ", ".join(f"{_quoted(token)} {token.numbers[self.mode]:+.2f}" for token in tokens)
+            f"{name}: " + ", ".join(f"{_quoted(token)} {token.numbers[self.mode]:+z.2f}" for token in tokens)
             for name, tokens in groups.items()
             if tokens
         )
@@ -104,7 +115,7 @@ def describe(token: Token) -> Text:
     details = Text(f" ({len(token.ids)} tokens)" if len(token.ids) > 1 else "")
     for name, number in token.numbers.items():
         probability = f" ({math.exp(min(number, 0)):.0%})" if name == "logprob" else ""
-        details.append(f"  {name} {number:+.3f}{probability}")
+        details.append(f"  {name} {number:+z.3f}{probability}")
     return Text.assemble(text, details)
 
 

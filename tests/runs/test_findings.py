@@ -120,3 +120,49 @@ def test_groups_that_are_nearly_all_equal_are_pointed_out(tmp_path, equal, kinds
     assert [
         finding.kind for finding in found(tmp_path, lambda step: {"groups": 16, "groups/equal": equal})
     ] == kinds
+
+
+def test_a_falling_validation_score_is_found_whatever_the_training_reward_does(tmp_path):
+    (finding,) = found(tmp_path, lambda step: {"reward/mean": 0.5} | validation(1 - step / 40))
+    assert finding.text.startswith("The validation score fell from 0.975 at step 1 to 0.5 at step 20.")
+
+
+@pytest.mark.parametrize(
+    ("scores", "kinds", "words", "examples"),
+    [
+        ({"before": [0] * 20, "after": [0, 1] * 10}, [], "", []),
+        (
+            {"before": [1] * 20, "after": [1, 0] * 10},
+            ["held_out_falls"],
+            "lowered the score: -0.500",
+            [2, 4, 6],
+        ),
+        ({"before": [0, 0, 1] * 2, "after": [1, 1, 0, 0, 1, 1]}, ["no_gain"], "interval includes 0", [3]),
+        ({"before": [0] * 9, "warm": [1] * 9, "after": [1] * 9}, ["no_gain"], "RL made no measurable", []),
+        ({"before": [0] * 9, "warm": [1] * 9, "after": [1] * 9, "steps": 0}, [], "", []),
+        ({"before": [1] * 9, "after": [1] * 9, "steps": 0}, [], "", []),
+    ],
+    ids=["rise", "fall", "noise", "only the warm start helped", "no RL", "no training"],
+)
+def test_a_held_out_score_that_did_not_rise_is_a_finding(tmp_path, scores, kinds, words, examples):
+    findings = stored.evaluated(tmp_path / "run", **scores).findings()
+    assert [(finding.kind, words in finding.text) for finding in findings] == [(k, True) for k in kinds]
+    assert [entry.number for finding in findings for entry in finding.examples] == examples
+
+
+@pytest.mark.parametrize(
+    ("steps", "problems", "words"), [(1, 9, "6 steps, and it has 1"), (6, 1, "two or more"), (6, 9, None)]
+)
+def test_a_run_says_when_it_has_too_little_data(tmp_path, steps, problems, words):
+    run = stored.evaluated(tmp_path / "run", steps, before=[0] * problems, after=[1] * problems)
+    assert run.unchecked() is None if words is None else words in run.unchecked()
+
+
+def test_a_gain_counts_each_problem_once_and_only_if_it_was_scored_twice(tmp_path):
+    run = stored.empty(tmp_path / "run")
+    stored.add_step(run, 1)
+    stored.writer(run).add_episodes("before", [episode(0, seed) for seed in (0, 1, 0, 2)])
+    after = [episode(1, 0), episode(0.5, 1), episode(1, 0), replace(episode(1, 2), unscored="No judge.")]
+    stored.writer(run).add_episodes("after", after)
+    (gain,) = stored.summarised(run).gains()
+    assert (gain.mean, gain.problems, gain.outcome) == (0.75, 2, "unclear")

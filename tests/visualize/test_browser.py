@@ -106,6 +106,30 @@ async def test_a_held_out_problem_is_shown_side_by_side_with_the_largest_gain_fi
 
 
 @async_test
+async def test_the_first_screen_has_the_gain_and_regressions_can_come_first(tmp_path):
+    run = stored.evaluated(tmp_path / "run", before=[0, 1, 0], after=[1, 0, 0])
+    async with browse(run) as pilot:
+        assert "no measurable gain: +0.000 (95% interval" in await screen(pilot)
+        assert "Question 0?" in await screen(pilot, "3")
+        shown = await screen(pilot, "o")
+        assert all(text in shown for text in ("smallest gain first", "-1.000", "Question 1?"))
+
+
+@async_test
+async def test_a_filter_without_a_match_says_where_it_looked_and_shows_no_transcript(run):
+    async with browse(run) as pilot:
+        shown = await screen(pilot, "2", "slash", *"error:any", "enter")
+        assert ("No episode matches in step 3." in shown, "Question" in shown) == (True, False)
+        assert "1 episode in all 3 training steps" in await screen(pilot, "escape", "home")
+
+
+@async_test
+async def test_compared_episodes_share_a_colour_scale(tmp_path):
+    async with browse(stored.with_wider_logprobs(tmp_path / "run"), (160, 30)) as pilot:
+        assert (await screen(pilot, "3", "l")).count("unlikely  -8") == 2
+
+
+@async_test
 async def test_the_browser_updates_during_training_and_opens_a_findings_example(tmp_path):
     run = stored.empty(tmp_path / "run")
     async with browse(run) as pilot:

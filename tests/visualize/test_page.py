@@ -1,62 +1,61 @@
-import shutil
+"""What the report says. test_page_layout.py covers how it is used in windows of each width."""
 
 import pytest
-from playwright.sync_api import sync_playwright
 
 from tests import stored
 from text_env_visualize import colours
+from text_env_visualize.listing import Reader
 from text_env_visualize.page.report import report
+from text_env_visualize.query import Filter
 
 
-@pytest.fixture(scope="module")
-def chromium():
-    if not (
-        program := next(
-            filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None
-        )
-    ):
-        pytest.skip("Chromium is not installed")
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program)
+def rows(page):
+    return [row.split() for row in page.locator("tbody tr").all_inner_texts()]
 
 
-@pytest.fixture
-def page_of(chromium, tmp_path):
-    """Open a report offline. The test fails if the page throws, logs to the console or makes a request."""
-    context, errors, file = chromium.new_context(offline=True), [], tmp_path / "report.html"
-    context.set_default_timeout(5000)
-
-    def open_report(*runs, **options):
-        file.write_text(report(runs, **options), encoding="utf-8")
-        page = context.new_page()
-        page.on("pageerror", errors.append)
-        page.on("console", lambda message: errors.append(message.text))
-        page.on("request", lambda request: request.url == file.as_uri() or errors.append(request.url))
-        page.goto(file.as_uri())
-        return page
-
-    yield open_report
-    context.close()
-    assert errors == []
+def test_the_page_leads_with_the_gain_and_gives_rls_share_separately(page_of, tmp_path):
+    scores = {"before": [0] * 8, "warm": [0.5, 0.7] * 4, "after": [0.6, 0.65, 0.5, 0.7] * 2}
+    page = page_of(stored.evaluated(tmp_path / "run", **scores))
+    assert page.locator("header .gain").all_inner_texts() == [
+        "Training raised the score: +0.613 (95% interval +0.546 to +0.679), on 8 held-out problems.",
+        "RL made no measurable gain: +0.013 since the warm start (95% interval -0.036 to +0.061), on 8 "
+        "held-out problems. The interval includes 0.",
+    ]
+    assert page.locator("header .rise, header .unclear").count() == 2
 
 
-def test_runs_overlay_their_curves(page_of, run, tmp_path):
+def test_a_fall_is_a_finding_that_opens_the_worst_regression(page_of, tmp_path):
+    page = page_of(stored.evaluated(tmp_path / "run", before=[1] * 6, after=[0.5, 0.4, 0, 0.5, 0.4, 0.5]))
+    assert "Training lowered the score" in page.inner_text(".finding")
+    page.click(".finding button")
+    assert page.locator("article h3").last.inner_text() == "episode 3 of the evaluation after training"
+
+
+def test_one_step_is_too_little_to_judge_and_its_numbers_read_well(page_of, tmp_path):
+    run = stored.empty(tmp_path / "run")
+    stored.add_step(run, 1, [stored.episode(-1e-9)], **{"tool/errors": 0})
+    page = page_of(run)
+    text = page.inner_text("body")
+    assert ("too little data to judge" in text, "No findings" in text) == (True, False)
+    assert ("1 step," in text, "1 episode in" in text, "-0.000" in text) == (True, True, False)
+    assert page.locator("figure:has-text('tool errors') .value").all_text_contents() == ["0", "1"]
+
+
+def test_several_runs_are_named_in_the_tooltips_and_the_transcript(page_of, run, tmp_path):
     page = page_of(run, stored.finished(tmp_path / "other"))
     lines = page.locator("#curves svg").first.locator("polyline").all()
     assert [line.get_attribute("stroke") for line in lines] == colours.LINES[:2]
-    assert "validation 0.5 (0.3 to 0.7)" in page.locator("#curves").text_content()
-    page.select_option("#metric", "replay_gap")
-    assert page.locator("#curves h3").last.inner_text().startswith("replay_gap")
+    assert "other, step 3: validation 0.5 (0.3 to 0.7)" in page.locator("#curves").text_content()
+    page.select_option("#run", "1")
+    assert page.inner_text("article h3").startswith("other: episode 1")
 
 
 def test_the_table_is_sorted_and_filtered_and_markup_is_shown_as_plain_text(page_of, run):
     page = page_of(run)
-    page.select_option("#step", "")
-    assert page.locator("tbody tr").count() == 16
+    assert len(rows(page)) == 16
     page.click("th >> text=reward")
-    assert page.locator("tbody tr").first.inner_text().split()[:3] == ["2", "3", "2.000"]
-    page.fill("#text", "</SCRIPT>")
-    page.locator("tbody tr").click()
+    assert rows(page)[0][:3] == ["2", "3", "2.000"]
+    page.fill("#query", "</SCRIPT>")
     shown = page.inner_text("#transcripts")
     assert (
         "\\x1b[2J\\x1b]0;t\\x07 </script><script>window.hacked=1</script><img src=x> שלום \\u202e! @data@"
@@ -64,13 +63,50 @@ def test_the_table_is_sorted_and_filtered_and_markup_is_shown_as_plain_text(page
     )
     assert (page.evaluate("window.hacked"), page.locator("img").count()) == (None, 0)
     assert "Rule two." not in shown
-    page.click("summary")
+    page.click("article summary")
     assert "Rule two." in page.inner_text("#transcripts")
 
 
-def test_tokens_are_coloured_and_show_their_numbers(page_of, run):
+def test_the_page_and_the_terminal_agree_on_every_query(page_of, run):
     page = page_of(run)
-    page.click("button:text-is('advantage')")
+    counts = {
+        "reward<0.5 error:any": 1,
+        "reward >= 1": 8,
+        "reward=0.5": 2,
+        "end:max": 1,
+        "error:exc tool:add": 1,
+        "tool:ad": 0,
+        "rule two": 0,  # This is in the folded lines.
+        "QUESTION 3": 5,
+        "reward>0 because of found.": 1,
+        "add🦜4</think>": 13,
+        "[/bold] [": 1,
+        "ended": 0,
+    }
+    for query, count in counts.items():
+        page.fill("#query", query)
+        expected = {(e.label, str(e.number)) for e in Filter(query).entries(Reader(run), run.names)}
+        assert ({tuple(row[:2]) for row in rows(page)}, len(expected)) == (expected, count), query
+    page.fill("#query", "reward<x")
+    assert "must be followed by a number" in page.inner_text("#count")
+
+
+def test_a_search_gives_its_count_and_scope_and_highlights_across_tokens(page_of, run):
+    page = page_of(run)
+    page.get_by_label("Only with tool errors").check()
+    assert page.inner_text("#count") == "1 of 16 episodes in this report matches."
+    assert page.inner_text("article h3") == "episode 2 of step 2"
+    page.get_by_label("Look in").select_option("3")
+    assert page.inner_text("#count") == "None of 4 episodes in step 3 match."
+    assert not page.is_visible("#reader")
+    page.get_by_role("button", name="Look in all episodes").click()
+    page.fill("#query", "LL AD")
+    assert page.locator("mark").all_text_contents() == ["ll", " ad"]
+
+
+def test_tokens_are_coloured_and_show_their_numbers(page_of, run):
+    page = page_of(run, mode="advantage")
+    assert page.inner_text("article h3") == "episode 1 of step 3"
     tokens = page.locator(".token")
     shades = [token.evaluate("token => token.style.background") for token in tokens.all()]
     assert shades[:2] == [
@@ -84,27 +120,80 @@ def test_tokens_are_coloured_and_show_their_numbers(page_of, run):
     )
 
 
-def test_a_held_out_problem_is_shown_side_by_side(page_of, run):
-    page = page_of(run)
-    page.select_option("#step", "after")
-    page.locator("tbody tr").last.click()
-    before, after = page.locator("article").all_inner_texts()
-    assert ("Lost." in before, "Found." in after) == (True, True)
-
-
-def test_a_long_run_says_what_was_left_out_and_keeps_its_findings_examples(page_of, tmp_path):
-    run = stored.empty(tmp_path / "long", tools=["add", "<b>unused</b>"])
-    for step in range(1, 101):
-        stored.add_step(run, step)
-    assert len(report([run], episode_bytes=20_000)) < len(report([run])) / 2
-    page = page_of(run, episode_bytes=20_000)
-    page.select_option("#step", "")
-    assert f"contains {page.locator('tbody tr').count()} of the 400 training episodes" in page.inner_text(
-        "#left-out"
+def test_before_and_after_share_a_colour_scale(page_of, tmp_path):
+    page = page_of(stored.with_wider_logprobs(tmp_path / "run"), address="#colour=logprob")
+    before, after = page.locator(".legend").all_text_contents()
+    assert (before, "-8" in after) == (after, True)
+    assert (
+        len(set(page.locator(".token:text-is('🦜')").evaluate_all("all => all.map(t => t.style.background)")))
+        == 1
     )
+
+
+def test_held_out_problems_are_sorted_by_their_gain_over_either_baseline(page_of, tmp_path):
+    page = page_of(stored.evaluated(tmp_path / "run", before=[0, 1, 0], warm=[0, 0, 2], after=[1, 0.5, 0]))
+    page.click("th >> text=gain")
+    assert [(row[1], row[3]) for row in rows(page)[:3]] == [("2", "-0.500"), ("3", "+0.000"), ("1", "+1.000")]
+    page.get_by_label("Gain since").select_option("warm")
+    assert rows(page)[0][3] == "-2.000"
+    assert page.locator("article h3").all_inner_texts() == [
+        "episode 3 of the evaluation after the warm start",
+        "episode 3 of the evaluation after training",
+    ]
+
+
+def test_a_full_report_keeps_the_extremes_first_and_names_what_it_lacks(page_of, tmp_path):
+    after = [1] * 30 + [-5] + [1] * 29
+    run = stored.evaluated(tmp_path / "long", steps=0, before=[0] * 60, after=after)
+    for step in range(1, 31):
+        stored.add_step(run, step, [stored.episode(score) for score in (1, 9, 2, -9, 3)])
+    stored.writer(run).add_episodes("validation-000010", [stored.episode(score) for score in (1, 2, 3)])
+    page = page_of(stored.summarised(run), episode_bytes=60_000)
+    listed = rows(page)
+    assert [row[:3] for row in listed if row[0].isdecimal()] == [
+        [str(step), *extreme] for step in range(30, 0, -1) for extreme in (["2", "9.000"], ["4", "-9.000"])
+    ]
+    assert {("after", "31"), ("before", "31"), ("val-10", "1"), ("val-10", "3")} <= {
+        tuple(r[:2]) for r in listed
+    }
+    page.click(f"text=contains {len(listed)} of the 273 episodes")
+    assert "the validation at step 10; steps 1 to 30." in page.inner_text("#coverage")
+    page.select_option("#scope", label="step 7 (2 of 5)")
+    assert page.inner_text("#count") == "2 episodes in step 7. The report lacks 3 other episodes."
+
+    page = page_of(run, episode_bytes=8_000)
+    page.click("#coverage summary")
+    assert "Missing: steps 1 to 5, 7 to 13, 15 to 21, 23 to 29." in page.inner_text("#coverage")
+    page.select_option("#scope", label="step 7 (missing)")
+    assert "lacks 5 other episodes" in page.inner_text("#count")
+
+
+def test_a_step_that_the_run_stored_only_in_part_is_marked(page_of, tmp_path):
+    stored.add_step(run := stored.empty(tmp_path / "run"), 1)
+    run.path.joinpath("metrics.jsonl").write_text('{"step": 1, "episodes": 32}\n')
+    assert "step 1 (4 of 32)" in page_of(run).locator("#scope option").all_text_contents()
+
+
+def test_a_small_report_keeps_its_findings_examples(page_of, tmp_path):
+    run = stored.empty(tmp_path / "long", tools=["add", "<b>unused</b>"])
+    for step in range(1, 31):
+        stored.add_step(run, step)
+    assert len(report([run], episode_bytes=3_000)) < len(report([run])) - 30_000
+    page = page_of(run, episode_bytes=3_000)
     assert "called <b>unused</b>" in page.inner_text("#findings")
     page.locator("#findings button").last.click()
-    assert page.inner_text("article h3") == "step 100, episode 3"
+    assert page.inner_text("article h3") == "episode 3 of step 30"
+
+
+@pytest.mark.parametrize(
+    "address",
+    [
+        "#run=9&scope=x&end=y&sort=constructor&colour=__proto__&baseline=warm&episode=7.7&metrics=[",
+        "#%&=&metrics=5",
+    ],
+)
+def test_a_wrong_address_shows_the_defaults(page_of, run, address):
+    assert len(rows(page_of(run, address=address))) == 16
 
 
 def test_an_empty_run_has_a_page(page_of, tmp_path):

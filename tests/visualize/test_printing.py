@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from itertools import combinations
@@ -28,8 +29,55 @@ def view(capsys, monkeypatch):
 
 def test_piped_output_has_the_headline_the_reward_curve_and_the_findings(run, view):
     shown = view(run.path)
-    for text in ("3 steps, finished", "before 0.500, after 1.000", "validation 0.5", "●", "No findings"):
+    for text in ("3 steps, finished", "0.500 before training", "validation 0.5", "●", "too little data"):
         assert text in shown
+    assert shown.splitlines()[2] == (
+        "Training made no measurable gain: +0.500 (95% interval -5.853 to +6.853), on 2 held-out problems. "
+        "The interval includes 0."
+    )
+
+
+def test_only_a_run_with_enough_data_is_said_to_pass_every_check(view, tmp_path):
+    scores = {"before": [0] * 9, "after": [1] * 9}
+    assert "No findings" in view(stored.evaluated(tmp_path / "long", **scores).path)
+    short = view(stored.evaluated(tmp_path / "short", steps=1, **scores).path)
+    assert ("No findings" in short, "1 step, finished" in short) == (False, True)
+
+
+def test_an_evaluation_opens_with_its_score_and_lists_its_episodes(view, tmp_path):
+    flags = "--task hospital --task_args size=small --policy expert --against naive --episodes 4"
+    assert main(["eval", *flags.split(), "--output_dir", str(tmp_path / "eval")]) == 0
+    shown = view(tmp_path / "eval").rpartition("an evaluation, finished")[2]
+    assert ("on 4 problems of the test split" in shown, "difference from naive was +0." in shown) == (
+        True,
+        True,
+    )
+    assert (shown.count("    eval "), "training step" in shown) == (4, False)
+
+
+def test_a_search_skips_folded_lines_and_says_where_it_looked(run, view, capsys):
+    shown = view(run.path, "--step", 2, "--filter", "rule two")
+    assert "No episode matches in step 2. The prompt lines that episodes share are not searched." in shown
+    assert len(view(run.path, "--step", 2, "--filter", "question").splitlines()) == 4
+    main(["view", str(run.path), "--filter", "reward<0"])
+    assert capsys.readouterr().err == "The filter matches 1 episode in all 3 training steps.\n"
+
+
+def test_a_search_is_highlighted(run, view, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")
+    monkeypatch.setenv("TERM", "xterm-256color")
+    assert re.search(r"\x1b\[1;(2;)?7mQuestion 21", view(run.path, "--best", "--filter", "QUESTION 21"))
+
+
+def test_compared_episodes_share_a_colour_scale(view, tmp_path):
+    shown = view(stored.with_wider_logprobs(tmp_path / "run").path, "--compare", "--color_by", "logprob")
+    assert re.findall(r"unlikely +(\S+)", shown) == ["-8", "-8"]
+
+
+def test_the_worst_regression_is_found_and_no_zero_is_negative(view, tmp_path):
+    run = stored.evaluated(tmp_path / "run", before=[0, 1, 0], after=[1, 0, -1e-9])
+    assert "--step after --episode 2" in view(run.path, "--compare", "worst")
+    assert "-0.000" not in view(run.path) + view(run.path, "--step", "after")
 
 
 @pytest.mark.parametrize(

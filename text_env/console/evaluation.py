@@ -3,6 +3,7 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
+from ..records.plurals import counted
 from .display import Display
 from .formatting import format_counts, format_estimate, format_tool_use
 
@@ -29,7 +30,7 @@ def show_evaluation(display: Display, result: Summary) -> None:
     fields["over"] = f"{sample_size(result)} of the {result['split']} split"
     for key in ("components", "metrics", "levels"):
         if result[key].keys() - ({"reward"} if key == "components" else set()):
-            fields[key] = ", ".join(f"{name} {value:.3f}" for name, value in result[key].items())
+            fields[key] = ", ".join(f"{name} {value:z.3f}" for name, value in result[key].items())
     if result["unscored"]:
         fields["unscored"] = f"for example: {result['unscored_example']}"
     fields["ends"] = format_counts(result["ends"])
@@ -65,10 +66,7 @@ def sum_notice(components: Collection[str]) -> str | None:
 
 def sample_size(summary: Summary) -> str:
     unscored = f" ({summary['unscored']} unscored)" if summary["unscored"] else ""
-    episodes, problems = (
-        f"{summary[key]} {key[: -1 if summary[key] == 1 else None]}" for key in ("episodes", "problems")
-    )
-    return f"{episodes}{unscored} on {problems}"
+    return f"{counted(summary['episodes'], 'episode')}{unscored} on {counted(summary['problems'], 'problem')}"
 
 
 def task_statistics(summary: Summary) -> dict[str, str]:
@@ -80,7 +78,7 @@ def task_statistics(summary: Summary) -> dict[str, str]:
             if isinstance(value, str)
             else format_estimate(value)
             if isinstance(value, Mapping)
-            else f"{value:.3f}"
+            else f"{value:z.3f}"
         )
 
     return {

@@ -7,17 +7,19 @@ from collections.abc import Mapping, Sequence
 from statistics import fmean
 from typing import Any
 
+from ..records.plurals import counted
+
 _BARS = "▁▂▃▄▅▆▇█"
 _TREND_WIDTH = 40
 
 
 def format_estimate(summary: Mapping[str, Any], sign: str = "") -> str:
     """Format a `mean` with its `ci95`. A `sign` of "+" marks positive numbers too."""
-    mean = f"{summary['mean']:{sign}.3f}"
+    mean = f"{summary['mean']:{sign}z.3f}"
     if summary["ci95"] is None:
         return f"{mean} (one problem, so no interval)"
     low, high = summary["ci95"]
-    return f"{mean} (95% interval {low:{sign}.3f} to {high:{sign}.3f})"
+    return f"{mean} (95% interval {low:{sign}z.3f} to {high:{sign}z.3f})"
 
 
 def format_trend(rewards: Sequence[float]) -> str:
@@ -46,4 +48,6 @@ def format_counts(counts: Mapping[str, float]) -> str:
 
 
 def format_tool_use(calls: float, errors: Mapping[str, float]) -> str:
-    return f"{calls} calls, {sum(errors.values())} errors" + (f" ({format_counts(errors)})" if errors else "")
+    return f"{counted(round(calls), 'call')}, {counted(round(sum(errors.values())), 'error')}" + (
+        f" ({format_counts(errors)})" if errors else ""
+    )

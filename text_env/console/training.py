@@ -18,6 +18,7 @@ from ..config.algorithm_options import algorithm_label
 from ..config.secrets import without_secrets
 from ..config.settings import TrainSettings
 from ..records.episode import Episode
+from ..records.plurals import counted
 from ..runs.folder import Run
 from .display import Display
 from .evaluation import sample_size, task_scores, task_statistics
@@ -46,9 +47,8 @@ def show_header(
     steps, judge = settings.steps, settings.judge
     lora = f"{'Q' * settings.model.load_in_4bit}LoRA, rank {settings.lora.rank}"
     lora += ", bfloat16" * (settings.model.dtype == "bfloat16")
-    plan = (
-        f"{steps.max_steps} {algorithm_label(settings.algorithm.name)} steps of {steps.batch_size} episodes"
-    )
+    plan = counted(steps.max_steps, f"{algorithm_label(settings.algorithm.name)} step")
+    plan += f" of {counted(steps.batch_size, 'episode')}"
     plan += f" in groups of {group_size}" * (group_size > 1)
     if settings.warm_start.source:
         plan = f"a warm start from {settings.warm_start.source}" + f", then {plan}" * bool(steps.max_steps)
@@ -105,11 +105,11 @@ def show_warm_start(display: Display, summary: Metrics) -> None:
     scores = ""
     if summary["score"] is not None:
         scores = (
-            f" with a mean score of {summary['score']:.3f}, which ended: {format_counts(summary['ends'])}"
+            f" with a mean score of {summary['score']:z.3f}, which ended: {format_counts(summary['ends'])}"
         )
     display.say(
         f"Fine-tuned on {summary['episodes']} demonstrations{left_out}{scores}. "
-        f"The loss went from {losses[0]:.3f} to {fmean(losses[-len(losses) // 10 :]):.3f} nats per token."
+        f"The loss went from {losses[0]:z.3f} to {fmean(losses[-len(losses) // 10 :]):z.3f} nats per token."
     )
 
 
@@ -129,7 +129,7 @@ def show_results(
     duration = format_duration(summary["seconds"])
     if "warm_start" in summary:
         duration += f", after a warm start of {format_duration(summary['warm_start']['seconds'])}"
-    display.say(f"Trained for {summary['steps']} steps in {duration}.", "bold")
+    display.say(f"Trained for {counted(summary['steps'], 'step')} in {duration}.", "bold")
     if is_evaluated:
         fields = {
             name: format_estimate(summary[name]) for name in ("before", "warm", "after") if name in summary
@@ -167,17 +167,17 @@ def show_how_to_resume(display: Display, run: Run, from_python: bool) -> None:
 def _step_fields(metrics: Metrics) -> dict[str, str]:
     unscored = f" ({metrics['unscored']} unscored)" if metrics["unscored"] else ""
     fields = {
-        "reward": ("none" if metrics["reward/mean"] is None else f"{metrics['reward/mean']:.3f}") + unscored
+        "reward": ("none" if metrics["reward/mean"] is None else f"{metrics['reward/mean']:z.3f}") + unscored
     }
     if tasks := _with_prefix("tasks/", metrics):
-        fields["tasks"] = ", ".join(f"{name} {mean:.3f}" for name, mean in tasks.items())
+        fields["tasks"] = ", ".join(f"{name} {mean:z.3f}" for name, mean in tasks.items())
     if metrics.keys() >= {"groups", "groups/equal"}:
         fields["groups"] = f"{metrics['groups/equal']} of {metrics['groups']} equal"
     if "curriculum/phase" in metrics:
         fields["phase"] = str(metrics["curriculum/phase"])
-    fields["KL"] = f"{metrics.get('kl/step', 0):.4f} per token in this step"
+    fields["KL"] = f"{metrics.get('kl/step', 0):z.4f} per token in this step"
     if "kl/reference" in metrics:
-        fields["KL"] = f"{metrics['kl/reference']:.2f} from the reference"
+        fields["KL"] = f"{metrics['kl/reference']:z.2f} from the reference"
     fields["ends"] = format_counts(_with_prefix("ends/", metrics))
     fields["tools"] = format_tool_use(metrics["tool/calls"], _with_prefix("tool/errors/", metrics))
     return fields

@@ -9,12 +9,15 @@ from itertools import chain, islice
 from statistics import fmean, variance
 from typing import Any, Protocol
 
+from ..records.plurals import counted
 from . import replay_gap
 from .entries import Entry, step_name, step_of
+from .gains import Gain
 
 Lines = Sequence[Mapping[str, Any]]
 _CUT_OFF = {"max_new_tokens": "--max_new_tokens", "max_turns": "--max_turns", "max_length": "--max_length"}
 _PHASE = "curriculum/phase"
+_MIN_SPAN = 3  # steps
 _EPISODES_READ = 256  # The maximum for one span of steps.
 
 
@@ -35,6 +38,7 @@ class RunReader(Protocol):
     @property
     def names(self) -> list[str]: ...
     def entries(self, name: str) -> list[Entry]: ...
+    def gains(self) -> list[Gain]: ...
 
 
 class Evidence:
@@ -47,7 +51,7 @@ class Evidence:
         self.steps = {line["step"] for line in lines}
         # A curriculum's phases differ in their rewards, so only the last phase is checked.
         self.lines: Lines = [line for line in lines if line.get(_PHASE) == lines[-1].get(_PHASE)]
-        span = min(max(len(self.lines) // 5, 3), 50)
+        span = min(max(len(self.lines) // 5, _MIN_SPAN), 50)
         self.early, self.late = self.lines[:span], self.lines[-span:]
         first, last = (self.late[index]["step"] if self.late else 0 for index in (0, -1))
         self.late_steps = f"step {last}" if first == last else f"steps {first} to {last}"
@@ -82,11 +86,36 @@ def find(run: RunReader) -> list[Finding]:
         _falling_reward,
         _entropy_collapse,
         _kl_divergence,
-        _overfitting,
+        _falling_validation,
         _falling_metrics,
     )
     checks = *learning_checks, _missing_steps, _replay_gap, _dropped_work, _cut_off, _tool_problems
-    return [finding for check in checks for finding in check(evidence)] if evidence.lines else []
+    in_steps = [finding for check in checks for finding in check(evidence)] if evidence.lines else []
+    return [*_missing_gains(run), *in_steps]
+
+
+def unchecked(run: RunReader) -> str | None:
+    lines, reasons = Evidence(run).lines, []
+    if len(lines) < 2 * _MIN_SPAN:
+        where = "its last phase has" if lines and lines[-1].get(_PHASE) else "it has"
+        reasons.append(f"a trend needs {2 * _MIN_SPAN} steps, and {where} {len(lines)}")
+    if not any(gain.interval for gain in run.gains()):
+        reasons.append("a gain needs two or more held-out problems, scored before and after training")
+    return f"There is too little data to judge this run fully: {'; '.join(reasons)}." if reasons else None
+
+
+def _missing_gains(run: RunReader) -> Iterator[Finding]:
+    for gain in run.gains():
+        if gain.outcome == "rise" or gain.interval is None:
+            continue
+        ranked = sorted(gain.pairs, key=lambda pair: (pair[1].score or 0) - (pair[0].score or 0))
+        worse = [after for before, after in ranked[:3] if (after.score or 0) < (before.score or 0)]
+        if gain.outcome == "fall":
+            advice = "Try a lower --learning_rate, or --eval_steps with --load_best_model_at_end."
+            yield Finding("held_out_falls", f"{gain} {advice}", worse)
+        else:
+            advice = "If the score can still rise, train for longer. A small gain needs more --eval_episodes."
+            yield Finding("no_gain", f"{gain} {advice}", worse)
 
 
 def _missing_steps(evidence: Evidence) -> Iterator[Finding]:
@@ -155,7 +184,7 @@ def _dropped_work(evidence: Evidence) -> Iterator[Finding]:
             "unscored", f"{text} Each one records the reason.", lambda entry: entry.score is None
         )
     if skipped := sum(_numbers(evidence.late, "skipped_updates")):
-        text = f"{skipped:.0f} updates in {evidence.late_steps} had non-finite gradients, and were skipped."
+        text = f"Non-finite gradients cost {counted(round(skipped), 'update')} in {evidence.late_steps}."
         yield evidence.finding("skipped_updates", f"{text} Try a lower --learning_rate.")
 
 
@@ -241,7 +270,7 @@ def _tool_problems(evidence: Evidence) -> Iterator[Finding]:
         )
 
 
-def _overfitting(evidence: Evidence) -> Iterator[Finding]:
+def _falling_validation(evidence: Evidence) -> Iterator[Finding]:
     validated = [
         index for index, line in enumerate(evidence.lines) if line.get("validation/high") is not None
     ]
@@ -251,20 +280,20 @@ def _overfitting(evidence: Evidence) -> Iterator[Finding]:
     best, last = evidence.lines[peak], evidence.lines[validated[-1]]
     at_peak = evidence.lines[max(peak + 1 - len(evidence.late), 0) : peak + 1]
     # The best of many noisy scores is biased upwards, so the confidence intervals must not overlap.
-    if (
-        last["validation/high"] < best["validation/low"]
-        and _significant_change(at_peak, evidence.late, "reward/mean") > 0
-    ):
-        worst = sorted(
-            evidence.run.entries(step_name(last["step"], "validation")), key=lambda e: e.score or 0
+    if last["validation/high"] >= best["validation/low"]:
+        return
+    fall = (
+        f"validation score fell from {best['validation/mean']:.3g} at step {best['step']} to "
+        f"{last['validation/mean']:.3g} at step {last['step']}."
+    )
+    text = f"The {fall} Try a lower --learning_rate, or use an earlier checkpoint."
+    if _significant_change(at_peak, evidence.late, "reward/mean") > 0:
+        text = (
+            f"The training reward rose while the {fall} The model may be memorising its training problems. "
+            "Use more problems, or an earlier checkpoint."
         )
-        yield Finding(
-            "validation_falls",
-            f"The training reward rose while the validation score fell, from {best['validation/mean']:.3g} "
-            f"at step {best['step']} to {last['validation/mean']:.3g} at step {last['step']}. The model may "
-            "be memorising its training problems. Use more problems, or an earlier checkpoint.",
-            worst[:3],
-        )
+    worst = sorted(evidence.run.entries(step_name(last["step"], "validation")), key=lambda e: e.score or 0)
+    yield Finding("validation_falls", text, worst[:3])
 
 
 def _falling_metrics(evidence: Evidence) -> Iterator[Finding]:

@@ -17,7 +17,8 @@ from ..records.episode import Episode
 from ..records.escaping import printable
 from . import lines
 from .entries import Entry, label_of, mentions, step_name, step_of, summarise
-from .findings import Finding, find
+from .findings import Finding, find, unchecked
+from .gains import Gain, gains_in
 from .serialization import from_record
 
 State = TypeVar("State")
@@ -116,6 +117,14 @@ class Run:
     def findings(self) -> list[Finding]:
         """Return signs of trouble, each with episodes that show it. A healthy run has none."""
         return find(self)
+
+    def unchecked(self) -> str | None:
+        """Say which checks of `findings` have too little data to judge. Return None if all have enough."""
+        return unchecked(self)
+
+    def gains(self) -> list[Gain]:
+        """Return a finished run's held-out gain, and then RL's share of it if there was a warm start."""
+        return list(gains_in(self.summary, self.entries)) if self.finished else []
 
     def file(self, name: str) -> Path:
         return self.path / "episodes" / f"{name}.jsonl"

@@ -9,8 +9,9 @@ from textual.widgets import Footer, Static, TabbedContent, TabPane
 
 from text_env import Run, TextEnvError, printable
 
+from .. import verdict
 from ..colours import MODES
-from ..listing import Reader, headline, run_labels
+from ..listing import Reader, run_labels
 from .panes import Compare, Curves, DisplayOptions, Episodes, Findings
 
 _TABS = "curves", "episodes", "compare", "findings"
@@ -39,7 +40,7 @@ class Browser(App[None]):
         self._poll_seconds = poll_seconds
         self._file_stats: object = None
         reader = Reader(run)
-        self.curves, self.findings = Curves(), Findings(reader)
+        self.curves, self.findings = Curves(run), Findings(reader)
         self.episodes, self.compare = Episodes(reader, self.options), Compare(reader, self.options)
 
     def compose(self) -> ComposeResult:
@@ -66,12 +67,11 @@ class Browser(App[None]):
         self._file_stats = file_stats
         try:
             lines = run.metrics
-            state = f"{len(lines)} steps" if run.finished else "in progress"
+            state = verdict.progress(run, len(lines))
             if not run.finished and "max_steps" in run.config:
                 state = f"step {len(lines)} of {run.config['max_steps']}"
-            description, *scores = headline(run)
             title = Text.assemble(
-                (run_labels([run])[0], "bold"), "  ", "  ·  ".join([state, *scores, description])
+                (run_labels([run])[0], "bold"), "  ", "  ·  ".join([state, verdict.description(run)])
             )
             self.query_one("#headline", Static).update(title)
             for pane in (self.curves, self.episodes, self.compare, self.findings):

@@ -10,17 +10,20 @@ from textual.binding import Binding, BindingType
 from textual.containers import Container, Horizontal, Vertical
 from textual.message import Message
 from textual.widget import Widget
-from textual.widgets import Input, OptionList
+from textual.widgets import Input, OptionList, Static
 from textual.widgets.option_list import Option
 from textual.worker import get_current_worker
 
-from text_env import Entry, TextEnvError, printable
+from text_env import Entry, Run, TextEnvError, printable
 
-from .. import listing
+from .. import listing, verdict
 from ..chart import chart
 from ..curves import MetricLines, curve, metric_keys
-from ..listing import ORDERS, Filter, Reader
+from ..listing import ORDERS, Reader
+from ..query import NOT_SEARCHED, Filter
 from ..tokens import Block
+from ..transcript import Transcript
+from ..wording import counted
 from .reading import TranscriptPanel
 from .rows import Rows
 
@@ -45,18 +48,22 @@ class Chart(Widget):
         return chart(curve(self.lines, self.key, 2 * self.size.width + 2), self.size.width, self.size.height)
 
 
-class Curves(Horizontal):
-    """The first tab: a list of metrics next to a chart of the selected one."""
+class Curves(Vertical):
+    """The first tab: the held-out result, and a list of metrics next to a chart of the selected one."""
+
+    def __init__(self, run: Run) -> None:
+        super().__init__()
+        self._run = run
 
     def compose(self) -> ComposeResult:
         self.keys = Rows(printable, "keys")
         self.keys.border_title = "metric"
-        yield self.keys
-        with Vertical():
-            yield Chart(id="chosen")
-            yield Chart(id="reward")
+        yield Static(id="verdict", markup=False)
+        yield Horizontal(self.keys, Vertical(Chart(id="chosen"), Chart(id="reward")))
 
     def update(self, lines: MetricLines) -> None:
+        self.query_one("#verdict", Static).update(verdict.for_terminal(self._run))
+        self.query_one(Horizontal).display = not verdict.is_evaluation(self._run)
         for widget in self.query(Chart):
             widget.lines = lines
         self.keys.show(metric_keys(lines), self.keys.current)
@@ -89,7 +96,7 @@ class Episodes(Container):
         super().__init__()
         self.reader, self.options = reader, options
         self._order = next(iter(ORDERS))
-        self._filter = ""
+        self._filter = Filter("")
         self._found: list[Entry] = []
         self._scanned_files: list[str] = []  # the episode files that `_found` was read from
         self._entry_to_select: Entry | None = None
@@ -124,7 +131,7 @@ class Episodes(Container):
 
     def go_to(self, entry: Entry) -> None:
         """Clear the filter and select the given episode."""
-        self._filter = self.search.value = ""
+        self._filter, self.search.value = Filter(""), ""
         self._entry_to_select = entry
         self.steps.show(self.steps.items, entry.name)
         self.reload_entries()
@@ -145,13 +152,12 @@ class Episodes(Container):
         """
         worker = get_current_worker()
         try:
-            episode_filter = Filter(self._filter)
             for done, name in enumerate(names[start:], start):
                 if worker.is_cancelled:
                     return
                 if done % 100 == 99:
                     self.app.call_from_thread(self._set_status, f"reading {done + 1} of {len(names)} steps")
-                found += episode_filter.entries(self.reader.run, [name])
+                found += self._filter.entries(self.reader, [name])
         except TextEnvError as error:
             self.notify(printable(str(error)), severity="error", markup=False)
         if not worker.is_cancelled:
@@ -163,7 +169,8 @@ class Episodes(Container):
             sorted(found, key=ORDERS[self._order]), self._entry_to_select or self.entries.current
         )
         self._entry_to_select = None
-        self._set_status(f"{len(found)} episodes, {self._order}")
+        self._set_status(f"{counted(len(found), 'episode')} in {listing.scope(names)}, {self._order}")
+        self.draw()
 
     def _set_status(self, text: str) -> None:
         self.entries.border_subtitle = text
@@ -174,8 +181,17 @@ class Episodes(Container):
         self.draw()
 
     def draw(self) -> None:
-        title = printable(str(self.entries.current or "No episode"))
-        self.panel.show(title, self._blocks, self.options.mode, self.options.folded)
+        entry = self.entries.current
+        blocks = self._blocks if entry else [Block("", self._why_empty())]
+        transcript = Transcript(blocks, self.options.mode, found=self._filter.text)
+        self.panel.show(printable(str(entry or "No episode")), transcript, self.options.folded)
+
+    def _why_empty(self) -> str:
+        if not self._scanned_files:
+            return ""
+        sentences = [f"No episode matches in {listing.scope(self._scanned_files)}."]
+        sentences += [f"Press Esc to choose '{ALL_STEPS}' or an evaluation."] * (len(self.steps.items) > 2)
+        return " ".join(sentences + [NOT_SEARCHED] * bool(self._filter.text))
 
     def on_descendant_focus(self) -> None:
         self.set_class(self.panel.has_focus_within, "reading")
@@ -201,7 +217,10 @@ class Episodes(Container):
         self.screen.set_focus(self.search)
 
     def on_input_submitted(self, event: Input.Submitted) -> None:
-        self._filter = event.value
+        try:
+            self._filter = Filter(event.value)
+        except TextEnvError as error:
+            return self.notify(printable(str(error)), severity="error", markup=False)
         self.entries.focus()
         self.reload_entries()
 
@@ -211,19 +230,22 @@ class Episodes(Container):
             return printable(name)
         reward = self._rewards.get(int(number))
         return f"{int(number):>5} " + (
-            "validation" if kind != "step" else "" if reward is None else f"{reward:.3f}"
+            "validation" if kind != "step" else "" if reward is None else f"{reward:z.3f}"
         )
 
 
 class Compare(Vertical):
     """The third tab: one held-out problem before and after training, side by side."""
 
-    BINDINGS: ClassVar[list[BindingType]] = [Binding("w", "warm", "Warm start")]
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("o", "order", "Sort"),
+        Binding("w", "warm", "Warm start"),
+    ]
 
     def __init__(self, reader: Reader, options: DisplayOptions) -> None:
         super().__init__()
         self.reader, self.options = reader, options
-        self._baseline = "before"
+        self._baseline, self._worst_first = "before", False
         self._had_warm_start = bool(reader.run.config.get("warm_start"))
         self._blocks: list[list[Block]] = [[], []]
 
@@ -233,10 +255,11 @@ class Compare(Vertical):
         yield Horizontal(TranscriptPanel(), TranscriptPanel())
 
     def update(self, lines: MetricLines = ()) -> None:
-        pairs = self.reader.pairs(self._baseline)
+        pairs = listing.by_gain(self.reader.pairs(self._baseline), self._worst_first)
+        order = f"{'smallest' if self._worst_first else 'largest'} gain first"
         empty_title = "Nothing to compare until the run has been evaluated after training"
         self.pairs.border_title = (
-            f"held-out problems, {self._baseline} and after, largest gain first" if pairs else empty_title
+            f"held-out problems, {self._baseline} and after, {order}" if pairs else empty_title
         )
         self.pairs.show(pairs, self.pairs.current)
         self.refresh_bindings()
@@ -249,10 +272,16 @@ class Compare(Vertical):
         self.draw()
 
     def draw(self) -> None:
-        for panel, title, blocks in zip(
-            self.query(TranscriptPanel), (self._baseline, "after"), self._blocks, strict=True
+        panels, titles = self.query(TranscriptPanel), (self._baseline, "after")
+        for panel, title, blocks, beside in zip(
+            panels, titles, self._blocks, self._blocks[::-1], strict=True
         ):
-            panel.show(title, blocks, self.options.mode, self.options.folded)
+            panel.show(title, Transcript(blocks, self.options.mode, beside), self.options.folded)
+
+    def action_order(self) -> None:
+        self._worst_first = not self._worst_first
+        self.update()
+        self.pairs.action_move(-len(self.pairs.items))
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
         return action != "warm" or self._had_warm_start
@@ -282,12 +311,15 @@ class Findings(OptionList):
         findings, options, self._examples = self.reader.run.findings(), [], []
         for finding in findings:
             options.append(Option(Text(printable(finding.text), "bold")))
-            options += [Option(Text(f"  see step {e.label}, episode {e.number}")) for e in finding.examples]
+            options += [
+                Option(Text(f"  see episode {e.number} of {listing.scope([e.name])}"))
+                for e in finding.examples
+            ]
             options.append(Option("", disabled=True))
             self._examples += [next(iter(finding.examples), None), *finding.examples, None]
-        empty_message = listing.NO_FINDINGS if lines else "No training step has finished yet."
+        limits = verdict.limits_of_findings(self.reader.run, len(findings))
         cursor, self.count = self.highlighted or 0, len(findings)
-        self.set_options(options or [Option(empty_message, disabled=True)])
+        self.set_options([*options, Option(limits, disabled=True)])
         self.highlighted = min(cursor, len(options) - 2) if options else None
 
     def on_option_list_option_selected(self, event: OptionList.OptionSelected) -> None:
@@ -307,4 +339,5 @@ def _load_blocks(pane: Widget, reader: Reader, entry: Entry | None) -> list[Bloc
 def _pair_row(pair: tuple[Entry, Entry]) -> str:
     first, second = pair
     scores = f"{listing.format_score(first):>8} → {listing.format_score(second):<8}"
-    return printable(f"{first.number:>4} {scores} {first.end} → {second.end}")
+    change = "" if (gain := listing.gain(pair)) is None else f"{gain:+z.3f}"
+    return printable(f"{first.number:>4} {scores} {change:>7}  {first.end} → {second.end}")

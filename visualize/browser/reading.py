@@ -1,7 +1,6 @@
 """The widgets that show a transcript in the browser, with a cursor that moves over the model's tokens."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
 from typing import ClassVar
 
 from rich.segment import Segment
@@ -16,7 +15,6 @@ from textual.scroll_view import ScrollView
 from textual.strip import Strip
 from textual.widgets import Static
 
-from ..tokens import Block
 from ..transcript import Transcript, describe
 
 
@@ -28,10 +26,9 @@ class TranscriptPanel(Vertical):
         self.view = TranscriptView(self.numbers)
         yield from (self.view, self.legend, self.numbers)
 
-    def show(self, title: str, blocks: Sequence[Block], mode: str, folded: bool) -> None:
+    def show(self, title: str, transcript: Transcript, folded: bool) -> None:
         self.border_title = Text(title)
-        transcript = Transcript(blocks, mode)
-        self.legend.update(transcript.legend() if blocks else "")
+        self.legend.update(transcript.legend() if transcript.blocks else "")
         self.view.show(transcript, folded)
 
 

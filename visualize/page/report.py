@@ -3,7 +3,7 @@
 import base64
 import hashlib
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict
 from importlib.resources import files
 from itertools import chain
@@ -11,16 +11,19 @@ from typing import Any
 
 from text_env import Entry, Run, printable
 
-from .. import colours
+from .. import colours, verdict
 from ..curves import MAX_POINTS, MetricLines, main_keys, mean_curve, metric_keys
-from ..listing import ORDERS, Reader, headline, run_labels, training_files
+from ..listing import Reader, gain, run_labels
 from ..seeds import SeedGroup, comparisons, seed_groups
+from ..tokens import SEARCHED_LABELS
+from ..wording import counted
+from .selection import Selection, gaps
 
 EPISODE_BYTES = 12_000_000
 """The size budget for the transcripts of all runs together. Curves add a few hundred kilobytes per run."""
-# This many steps contribute their best, median and worst episodes before any step contributes more.
-_SAMPLED_STEPS = 100
-_HELD_OUT_PROBLEMS = 20  # this many are included with priority, for the before/after comparison
+_MAX_SKIPPED = 10  # After an episode that does not fit, a shorter one still may.
+# These become one script, in this order.
+_SCRIPTS = "elements", "state", "overview", "curves", "query", "list", "reader", "main"
 _MAX_CURVES = 60
 
 
@@ -33,6 +36,7 @@ def report(runs: Sequence[Run], mode: str = "source", episode_bytes: int = EPISO
         "colours": {
             name: getattr(colours, name.upper()) for name in ("low", "zero", "high", "sources", "lines")
         },
+        "searchedLabels": SEARCHED_LABELS,
         "main": main_keys(metrics),
         "groups": [_group_data(group, runs, metrics) for group in groups],
         "comparisons": comparisons(groups),
@@ -41,10 +45,11 @@ def report(runs: Sequence[Run], mode: str = "source", episode_bytes: int = EPISO
             for run, label, lines in zip(runs, run_labels(runs), metrics, strict=True)
         ],
     }
-    page, style, script = (
-        files(__package__).joinpath(f"page.{kind}").read_text(encoding="utf-8")
-        for kind in ("html", "css", "js")
+    page, style, *scripts = (
+        files(__package__).joinpath(name).read_text(encoding="utf-8")
+        for name in ("page.html", "page.css", *(f"{script}.js" for script in _SCRIPTS))
     )
+    script = "\n".join(['"use strict";', *scripts])
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     # The data is inserted last, so that text in it is never mistaken for a placeholder.
     for name, part in {"style": style, "script": script, "digest": digest, "data": _json(data)}.items():
@@ -61,63 +66,25 @@ def _group_data(group: SeedGroup, runs: Sequence[Run], metrics: Sequence[MetricL
     return {"label": group.label, "runs": indices, "curves": drawn}
 
 
-def _run_data(run: Run, label: str, lines: list[dict[str, Any]], budget: int) -> dict[str, Any]:
-    """Return one run's data for `page.js`, with as many episodes as fit in `budget` bytes.
-
-    Shared prompt lines are stored once, in `prompts`, and each block refers to them by index.
-    """
-    reader, findings = Reader(run), run.findings()
-    prompts: dict[str, int] = {"": 0}
-    kept: dict[Entry, dict[str, Any]] = {}
-    complete, skipped = True, 0
-    for entry in chain(
-        (entry for finding in findings for entry in finding.examples), _entries_by_priority(run)
-    ):
-        if entry in kept:
-            continue
-        blocks = reader.blocks(entry)
-        new_prompts = {block.shared for block in blocks} - prompts.keys()
-        prompt_ids = (
-            prompts | {text: len(prompts) + index for index, text in enumerate(new_prompts)}
-            if new_prompts
-            else prompts
-        )
-        episode = {
-            "step": printable(entry.label),
-            "number": entry.number,
-            "problem": printable(str(entry.problem)),
-            "score": entry.score,
-            "end": printable(entry.end),
-            "turns": entry.turns,
-            "errors": entry.errors.total(),
-            "blocks": [
-                [b.label, [[t.text, *_numbers(t.numbers)] for t in b.tokens] or b.text, prompt_ids[b.shared]]
-                for b in blocks
-            ],
-        }
-        if (size := len(_json([episode, *new_prompts]))) <= budget:
-            kept[entry], prompts, budget = episode, prompt_ids, budget - size
-        else:  # skip this episode but continue, because a shorter one may still fit
-            complete, skipped = False, skipped + 1
-            if skipped == 10:
-                break
-    order = {name: index for index, name in enumerate(run.names)}
+def _run_data(run: Run, label: str, lines: MetricLines, budget: int) -> dict[str, Any]:
+    """Return one run's data for the page's scripts, with as many episodes as fit in `budget` bytes."""
+    findings, selection = run.findings(), Selection(run, lines)
+    examples = [entry for finding in findings for entry in finding.examples]
+    kept, prompts = _fitting_episodes(Reader(run), chain(examples, selection.by_priority()), budget)
+    for baseline, pairs in selection.pairs.items():
+        for pair in pairs:
+            if pair[1] in kept:
+                kept[pair[1]].setdefault("gains", {})[baseline] = gain(pair)
+    order = {name: index for index, name in enumerate(selection.names)}
     entries = sorted(kept, key=lambda entry: (order[entry.name], entry.number))
-    trained = len(training_files([entry.name for entry in entries]))
-    total = int(sum(line.get("episodes") or 0 for line in lines))
-    left_out = (
-        f"To limit its size, this report contains {trained:,} of the {total:,} training episodes and "
-        f"{len(entries) - trained:,} held-out episodes. It gives priority to the examples of the findings, "
-        f"{_HELD_OUT_PROBLEMS} held-out problems, and the best, median and worst episodes of up to "
-        f"{_SAMPLED_STEPS} steps. Use text-env view to see the other episodes."
-    )
-    keys = metric_keys(lines)
-    notes = [f"This report contains all {len(entries):,} episodes." if complete else left_out]
-    notes += ["Each point on a curve is the mean of several steps."] * (len(lines) > MAX_POINTS)
-    notes += [f"{len(keys) - _MAX_CURVES} more metrics are not included."] * (len(keys) > _MAX_CURVES)
+    coverage, extra_metrics = selection.coverage(entries), len(metric_keys(lines)) - _MAX_CURVES
+    curve_notes = ["Each point is the mean of several steps."] * (len(lines) > MAX_POINTS)
+    curve_notes += [f"The report has no room for {counted(extra_metrics, 'metric')}."] * (extra_metrics > 0)
     return {
         "label": label,
-        "headline": headline(run) + ["not finished"] * (not run.finished),
+        "description": f"{verdict.description(run)} · {verdict.progress(run, len(lines))}",
+        "isEvaluation": verdict.is_evaluation(run),
+        "verdict": list(map(asdict, verdict.verdict(run))),
         "findings": [
             {
                 "text": printable(finding.text),
@@ -125,32 +92,48 @@ def _run_data(run: Run, label: str, lines: list[dict[str, Any]], budget: int) ->
             }
             for finding in findings
         ],
-        "steps": len(lines),
-        "leftOut": " ".join(notes),
-        "prompts": list(prompts),
+        "limitsOfFindings": verdict.limits_of_findings(run, len(findings)),
+        "curveNotes": curve_notes,
+        "files": list(map(asdict, coverage)),
+        "gaps": gaps(coverage),
+        "prompts": prompts,
         "episodes": [kept[entry] for entry in entries],
     }
 
 
-def _entries_by_priority(run: Run) -> Iterator[Entry]:
-    """Yield a run's episodes in the order in which the report includes them. An episode may be repeated.
+def _fitting_episodes(
+    reader: Reader, entries: Iterable[Entry], budget: int
+) -> tuple[dict[Entry, dict[str, Any]], list[str]]:
+    """Return the data of the first entries that fit, and the shared prompt lines, which are stored once.
 
-    This is a generator, so that most files of a long run are never opened.
+    A block is `[label, content, index of its shared lines]`. Its content is a string or a list of tokens.
     """
-    names = run.names
-    held_out = [
-        run.entries(name)[:_HELD_OUT_PROBLEMS] for name in ("before", "warm", "after") if name in names
-    ]
-    steps = training_files(names)
-    # In bit-reversed order, the included steps cover the run evenly, wherever the budget runs out.
-    step_order = sorted(range(len(steps)), key=lambda index: f"{index:032b}"[::-1])
-    for position, index in enumerate([-1, *step_order[:_SAMPLED_STEPS]] if steps else []):
-        ranked = sorted(run.entries(steps[index]), key=ORDERS["best first"])
-        yield from ranked[:1] + ranked[len(ranked) // 2 :][:1] + ranked[-1:]
-        yield from (entry for entries in held_out for entry in entries[position : position + 1])
-    yield from chain.from_iterable(held_out)
-    for name in [*(steps[index] for index in step_order), *sorted(set(names) - set(steps))]:
-        yield from run.entries(name)
+    kept: dict[Entry, dict[str, Any]] = {}
+    prompts, skipped = {"": 0}, 0
+    for entry in entries:
+        if entry in kept:
+            continue
+        blocks = reader.blocks(entry)
+        new_prompts = sorted({block.shared for block in blocks} - prompts.keys())
+        prompt_ids = prompts | {text: len(prompts) + index for index, text in enumerate(new_prompts)}
+        episode = {
+            "step": printable(entry.label),
+            "number": entry.number,
+            "score": entry.score,
+            "end": printable(entry.end),
+            "turns": entry.turns,
+            "errors": entry.errors,
+            "tools": sorted({name for (name, _), _ in entry.calls}),
+            "blocks": [
+                [b.label, [[t.text, *_numbers(t.numbers)] for t in b.tokens] or b.text, prompt_ids[b.shared]]
+                for b in blocks
+            ],
+        }
+        if (size := len(_json([episode, *new_prompts]))) <= budget:
+            kept[entry], prompts, budget = episode, prompt_ids, budget - size
+        elif (skipped := skipped + 1) == _MAX_SKIPPED:
+            break
+    return kept, list(prompts)
 
 
 def _numbers(numbers: dict[str, float]) -> list[float | None]:

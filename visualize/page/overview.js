@@ -1,0 +1,29 @@
+// The top of the page: whether each run's training helped, and the findings.
+
+function drawOverview() {
+  document.title = data.runs.map((runData) => runData.label).join(", ");
+  setChildren("#comparisons", data.comparisons.map((text) => html("p", { class: "gain" }, text)));
+  setChildren("#runs", data.runs.map(({ label, description, verdict }) =>
+    html("div", { class: "run" },
+      html("p", {}, html("b", {}, label), html("span", { class: "muted" }, ` ${description}`)),
+      verdict.map(({ text, outcome }) => html("p", { class: outcome && `gain ${outcome}` }, text)))));
+  setChildren("#findings", data.runs.map(findingsOf));
+  for (const section of $$(".training")) section.hidden = data.runs.every((runData) => runData.isEvaluation);
+}
+
+function findingsOf(runData, index) {
+  const sentence = (text) => html("p", {}, data.runs.length > 1 ? html("b", {}, `${runData.label}: `) : "", text);
+  const link = (episode) => {
+    const open = () => {
+      choose({ run: String(index), scope: episode.step, end: "", errors: "", query: "", episode: idOf(episode) });
+      enterReader();
+    };
+    return html("button", { click: open }, titleOf(episode, runData));
+  };
+  return [
+    runData.findings.map(({ text, examples }) =>
+      html("div", { class: "finding" }, sentence(text),
+        html("div", { class: "bar" }, examples.map((position) => link(runData.episodes[position]))))),
+    runData.limitsOfFindings ? sentence(runData.limitsOfFindings) : "",
+  ];
+}

@@ -1,0 +1,88 @@
+"""The sentences with which every viewer opens: what a run is, and whether its training helped."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from rich.text import Text
+
+from text_env import Run, printable
+
+from .wording import counted
+
+_EVALUATIONS = {"before": "before training", "warm": "after the warm start", "after": "after training"}
+_STYLES = {"rise": "bold", "fall": "bold red", "unclear": "bold yellow"}
+
+
+@dataclass(frozen=True)
+class Statement:
+    text: str
+    outcome: str = ""
+    """For a gain, this is `rise`, `fall` or `unclear`."""
+
+
+def is_evaluation(run: Run) -> bool:
+    """Return whether `text-env eval` wrote the run, which then has no training steps."""
+    return run.file("eval").exists()
+
+
+def description(run: Run) -> str:
+    """Return the task, the model and the algorithm."""
+    config = run.shareable_config
+    options = "".join(f" {key}={value}" for key, value in (config.get("task_args") or {}).items())
+    task, model = (
+        re.split(r"[/\\]", str(config.get(key) or "?"))[-1] for key in ("task", "model_name_or_path")
+    )
+    parts = [f"{task if config.get('task') else 'A task'}{options}", model]
+    return printable(", ".join(parts + [str(config.get("algorithm")).upper()] * ("algorithm" in config)))
+
+
+def progress(run: Run, steps: int) -> str:
+    length = "an evaluation" if is_evaluation(run) else counted(steps, "step")
+    return f"{length}, {'finished' if run.finished else 'not finished'}"
+
+
+def verdict(run: Run) -> list[Statement]:
+    """Return the held-out gains, and then the scores behind them."""
+    if not run.finished:
+        return [Statement("The run has not finished, so it has no held-out result yet.")]
+    summary = run.summary
+    if "eval" in summary:
+        return _evaluation(summary["eval"])
+    gains = [Statement(str(gain), gain.outcome) for gain in run.gains()]
+    unknown = Statement(
+        "Whether training helped is unknown, because no held-out problem was scored both before and after it."
+    )
+    scores = [
+        f"{summary[name]['mean']:z.3f} {when}" for name, when in _EVALUATIONS.items() if name in summary
+    ]
+    return (gains or [unknown]) + [Statement(f"The held-out score was {', '.join(scores)}.")] * bool(scores)
+
+
+def for_terminal(run: Run) -> Text:
+    """Return the verdict with a line for each statement. The words carry the outcome, as does the colour."""
+    return Text("\n").join(Text(line.text, _STYLES.get(line.outcome, "")) for line in verdict(run))
+
+
+def limits_of_findings(run: Run, count: int) -> str:
+    """Say that there are no findings, or which checks had too little data. `count` counts the findings."""
+    if is_evaluation(run):
+        return "The diagnostic checks apply only to training runs."
+    return run.unchecked() or ("" if count else "No findings: the run passes every diagnostic check.")
+
+
+def _evaluation(result: Mapping[str, Any]) -> list[Statement]:
+    sample = f"{counted(result['problems'], 'problem')} of the {result['split']} split"
+    score = Statement(printable(f"The score was {_estimate(result)}, on {sample}."))
+    if not (difference := result.get("difference")):
+        return [score]
+    low, high = difference["ci95"] or (0, 0)
+    text = f"The difference from {result['against']['name']} was {_estimate(difference, '+')}."
+    text += " The interval includes 0." * bool(difference["ci95"] and low <= 0 <= high)
+    return [score, Statement(printable(text), "rise" if low > 0 else "fall" if high < 0 else "unclear")]
+
+
+def _estimate(summary: Mapping[str, Any], sign: str = "") -> str:
+    mean, *interval = (f"{number:{sign}z.3f}" for number in (summary["mean"], *(summary["ci95"] or ())))
+    return f"{mean} ({'95% interval ' + ' to '.join(interval) if interval else 'too little data to judge'})"
