@@ -8,7 +8,9 @@ from typing import Any
 
 from text_env import Entry, Run, TextEnvError, printable
 
+from .curves import MetricLines
 from .tokens import SEARCHED_LABELS, Block, blocks_of, prompt_of
+from .wording import counted
 
 ORDERS: dict[str, Callable[[Entry], Any]] = {
     "as played": lambda entry: 0,
@@ -77,11 +79,19 @@ def by_gain(pairs: Iterable[tuple[Entry, Entry]], worst_first: bool = False) -> 
 def scope(names: Sequence[str]) -> str:
     """Describe the episode files that a search looks in. Several files are always the training steps."""
     if len(names) != 1:
-        return f"all {len(names):,} training steps"
+        return f"all {len(names):,} training steps" if names else "the training steps, which the run lacks"
     kind, _, step = names[0].rpartition("-")
     if kind in ("step", "validation") and step.isdecimal():
         return f"{'the validation at ' * (kind == 'validation')}step {int(step)}"
     return printable(_SCOPES.get(names[0], names[0]))
+
+
+def unstored(lines: MetricLines, names: Sequence[str]) -> str:
+    """Say how many episodes of these steps the run left out, once it had reached `max_transcript_mb`."""
+    steps = {name.removeprefix("step-").lstrip("0") for name in training_files(names)}
+    partial = (line for line in lines if "episodes/stored" in line and str(line["step"]) in steps)
+    count = round(sum(line["episodes"] - line["episodes/stored"] for line in partial))
+    return f"The run did not store {counted(count, 'other episode')}." if count else ""
 
 
 def training_files(names: Sequence[str]) -> list[str]:

@@ -52,7 +52,12 @@ def show(run: Run, flags: Namespace) -> None:
         if step is None or (count and not flags.step and step != "eval")
         else [listing.resolve_step(run, step)]
     )
-    entries, no_match = query.entries(printer.reader, names), _no_match_message(names, query, flags)
+    entries, no_match = (
+        query.entries(printer.reader, names, printer.folded),
+        _no_match_message(names, query, flags),
+    )
+    if unstored := listing.unstored(run.metrics, names):
+        print(unstored, file=sys.stderr)
     if count:
         chosen = heapq.nsmallest(count, entries, key=ORDERS["best first" if flags.best else "worst first"])
     elif flags.episode or flags.color_by:
@@ -78,7 +83,9 @@ def show(run: Run, flags: Namespace) -> None:
 
 def _no_match_message(names: list[str], query: Filter, flags: Namespace) -> str:
     searched_steps = not flags.step and names != ["eval"]
-    hints = ["Pass --step to search an evaluation."] * searched_steps + [NOT_SEARCHED] * bool(query.text)
+    hints = ["Pass --step to search an evaluation."] * searched_steps + [NOT_SEARCHED] * bool(
+        query.text and not flags.unfold
+    )
     return " ".join([f"No episode matches in {listing.scope(names)}.", *hints])
 
 

@@ -10,7 +10,7 @@ from .listing import Reader
 
 _COMPARE = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge, "=": operator.eq}
 _TERM = re.compile(r"(?<!\S)(?:reward\s*(<=|>=|<|>|=)\s*(\S*)|(end|error|tool):(\S*))")
-NOT_SEARCHED = "The prompt lines that episodes share are not searched."
+NOT_SEARCHED = "The folded lines of the prompts are not searched."
 
 
 class Filter:
@@ -24,10 +24,13 @@ class Filter:
         self._predicates = [_predicate(*term) for term in _TERM.findall(query)]
         self.text = _TERM.sub("", query).strip()
 
-    def entries(self, reader: Reader, names: Iterable[str]) -> Iterator[Entry]:
+    def entries(self, reader: Reader, names: Iterable[str], folded: bool = True) -> Iterator[Entry]:
+        """Yield the matches. Text that is only in the folded lines of a prompt is no match."""
         for name in names:
             for entry in reader.run.entries(name, self.text):
-                if all(matches(entry) for matches in self._predicates) and reader.shows(entry, self.text):
+                if all(matches(entry) for matches in self._predicates) and (
+                    not folded or reader.shows(entry, self.text)
+                ):
                     yield entry
 
 

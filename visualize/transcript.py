@@ -48,7 +48,7 @@ class Transcript:
                 text.append(f"({block.shared.count(chr(10))} shared lines folded)\n", "italic")
             elif block.shared:
                 text.append(block.shared, self._style(block.label))
-            start, seen_text = len(text), False
+            start, seen_text = len(text) if folded else 0, False
             for token in block.tokens:
                 style = self._token_style(token) + Style(meta={"token": index})
                 # Newlines at the start of a turn are shown as ↵ only, so that they do not add empty rows.

@@ -51,13 +51,24 @@ def verdict(run: Run) -> list[Statement]:
     if "eval" in summary:
         return _evaluation(summary["eval"])
     gains = [Statement(str(gain), gain.outcome) for gain in run.gains()]
-    unknown = Statement(
-        "Whether training helped is unknown, because no held-out problem was scored both before and after it."
-    )
     scores = [
         f"{summary[name]['mean']:z.3f} {when}" for name, when in _EVALUATIONS.items() if name in summary
     ]
-    return (gains or [unknown]) + [Statement(f"The held-out score was {', '.join(scores)}.")] * bool(scores)
+    details = [f"The held-out score was {', '.join(scores)}."] * bool(scores)
+    if "final_step" in summary:
+        details.append(f"The final model is that of step {summary['final_step']}, where validation was best.")
+    return (gains or [Statement(_why_no_gain(summary))]) + [Statement(" ".join(details))] * bool(details)
+
+
+def _why_no_gain(summary: Mapping[str, Any]) -> str:
+    if summary.get("steps") == 0 and "warm_start" not in summary:
+        return "The run took no training step."
+    differ = "before" in summary and "after" in summary
+    reason = "evaluated on different problems" if differ else "not evaluated both"
+    return (
+        f"Whether training helped is unknown, because the model was {reason} before and after it. "
+        "To find out, use text-env eval --run RUN --against start."
+    )
 
 
 def for_terminal(run: Run) -> Text:

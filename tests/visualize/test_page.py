@@ -31,6 +31,12 @@ def test_a_fall_is_a_finding_that_opens_the_worst_regression(page_of, tmp_path):
     assert page.locator("article h3").last.inner_text() == "episode 3 of the evaluation after training"
 
 
+def test_an_example_of_rls_fall_is_compared_with_the_warm_start(page_of, tmp_path):
+    page = page_of(stored.evaluated(tmp_path / "run", before=[0] * 9, warm=[1] * 9, after=[0.5] * 9))
+    page.click(".finding button")
+    assert "-0.500" in page.inner_text("tr[aria-selected=true]")
+
+
 def test_one_step_is_too_little_to_judge_and_its_numbers_read_well(page_of, tmp_path):
     run = stored.empty(tmp_path / "run")
     stored.add_step(run, 1, [stored.episode(-1e-9)], **{"tool/errors": 0})
@@ -82,6 +88,7 @@ def test_the_page_and_the_terminal_agree_on_every_query(page_of, run):
         "add🦜4</think>": 13,
         "[/bold] [": 1,
         "ended": 0,
+        "judge": 16,
     }
     for query, count in counts.items():
         page.fill("#query", query)

@@ -109,7 +109,7 @@ def test_each_kind_of_report_fits_the_window_and_nothing_covers_its_transcript(
         )
         > 250
     )
-    for text in page.locator(".searched").first, page.locator(".searched").last:
+    for text in page.locator(".searched").first, page.locator(".label:text-is('reward') + .text").last:
         text.evaluate("text => text.scrollIntoView({ block: 'center' })")
         assert text.evaluate(IS_IN_VIEW)
     if make_run is not evaluation:  # A scripted policy writes text, but no tokens.
@@ -137,9 +137,9 @@ def test_the_keyboard_keeps_its_place(page):
     assert focus(page) == "more"  # The table is one tab stop.
 
     page.locator("tbody tr").nth(1).press("Enter")
-    for text in "Call", " add", "🦜", " done", "Call":
+    for text in "Call", " add", "🦜", " done":
         page.keyboard.press("ArrowRight")
-        assert (page.text_content(".token.current"), in_view(page, ".token.current")) == (text, True)
+        assert (page.text_content(".chosen .token.current"), in_view(page, ".token.current")) == (text, True)
     page.keyboard.press("Escape")
     page.keyboard.press("End")
     assert (in_view(page, "tr:focus"), page.is_visible("#more")) == (True, False)

@@ -1,4 +1,5 @@
 import re
+import shutil
 import subprocess
 import sys
 from itertools import combinations
@@ -57,10 +58,34 @@ def test_an_evaluation_opens_with_its_score_and_lists_its_episodes(view, tmp_pat
 
 def test_a_search_skips_folded_lines_and_says_where_it_looked(run, view, capsys):
     shown = view(run.path, "--step", 2, "--filter", "rule two")
-    assert "No episode matches in step 2. The prompt lines that episodes share are not searched." in shown
+    assert "No episode matches in step 2. The folded lines of the prompts are not searched." in shown
+    assert "Rule two." in view(run.path, "--worst", "--filter", "rule two", "--unfold")
     assert len(view(run.path, "--step", 2, "--filter", "question").splitlines()) == 4
     main(["view", str(run.path), "--filter", "reward<0"])
     assert capsys.readouterr().err == "The filter matches 1 episode in all 3 training steps.\n"
+
+
+def test_a_step_that_is_stored_in_part_says_so(run, capsys):
+    stored.writer(run).add_metrics({"step": 3, "episodes": 32, "episodes/stored": 4})
+    main(["view", str(run.path), "--step", "3"])
+    assert capsys.readouterr().err == "The run did not store 28 other episodes.\n"
+
+
+def test_a_run_without_its_episodes_still_has_its_gain(run, view):
+    shutil.rmtree(run.path / "episodes")
+    assert "on 2 held-out problems" in view(run.path)
+
+
+def test_the_verdict_names_the_final_step_and_why_there_is_no_gain(run, view):
+    summary = {key: value for key, value in run.summary.items() if key != "difference"}
+    stored.writer(run).write_summary(summary | {"final_step": 2})
+    shown = view(run.path)
+    assert ("evaluated on different problems" in shown, "that of step 2" in shown) == (True, True)
+
+
+def test_a_tiny_fall_does_not_look_like_zero(view, tmp_path):
+    run = stored.evaluated(tmp_path / "run", before=[0] * 20, after=[-1e-4, -2e-4] * 10)
+    assert "(95% interval -0.0002 to -0.0001)" in view(run.path)
 
 
 def test_a_search_is_highlighted(run, view, monkeypatch):

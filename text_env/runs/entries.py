@@ -6,6 +6,7 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from ..records.episode import Problem
@@ -92,7 +93,7 @@ def mentions(line: bytes, text: str) -> bool:
         return False
     record = json.loads(line)
     texts = ["".join(segment["text"] for segment in context["segments"]) for context in record["contexts"]]
-    return any(text in part.casefold() for part in [*texts, *record.get("notes", {}).values()])
+    return any(text in part.casefold() for part in [*texts, *chain(*record.get("notes", {}).items())])
 
 
 @lru_cache(4096)

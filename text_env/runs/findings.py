@@ -26,6 +26,8 @@ class Finding:
     kind: str
     text: str
     examples: list[Entry]
+    baseline: str = "before"
+    """The evaluation that a held-out example should be compared with."""
 
 
 class RunReader(Protocol):
@@ -100,7 +102,9 @@ def unchecked(run: RunReader) -> str | None:
         where = "its last phase has" if lines and lines[-1].get(_PHASE) else "it has"
         reasons.append(f"a trend needs {2 * _MIN_SPAN} steps, and {where} {len(lines)}")
     if not any(gain.interval for gain in run.gains()):
-        reasons.append("a gain needs two or more held-out problems, scored before and after training")
+        reasons.append(
+            "a gain needs two or more held-out problems that are the same before and after training"
+        )
     return f"There is too little data to judge this run fully: {'; '.join(reasons)}." if reasons else None
 
 
@@ -111,11 +115,15 @@ def _missing_gains(run: RunReader) -> Iterator[Finding]:
         ranked = sorted(gain.pairs, key=lambda pair: (pair[1].score or 0) - (pair[0].score or 0))
         worse = [after for before, after in ranked[:3] if (after.score or 0) < (before.score or 0)]
         if gain.outcome == "fall":
-            advice = "Try a lower --learning_rate, or --eval_steps with --load_best_model_at_end."
-            yield Finding("held_out_falls", f"{gain} {advice}", worse)
+            keep_best = "" if _keeps_best(run.config) else ", or --eval_steps with --load_best_model_at_end"
+            kind, advice = "held_out_falls", f"Try a lower --learning_rate{keep_best}."
         else:
-            advice = "If the score can still rise, train for longer. A small gain needs more --eval_episodes."
-            yield Finding("no_gain", f"{gain} {advice}", worse)
+            kind, advice = "no_gain", "Train for longer, or compare on more problems with text-env eval."
+        yield Finding(kind, f"{gain} {advice}", worse, gain.baseline)
+
+
+def _keeps_best(config: Mapping[str, Any]) -> bool:
+    return bool(config.get("load_best_model_at_end"))
 
 
 def _missing_steps(evidence: Evidence) -> Iterator[Finding]:
@@ -286,12 +294,13 @@ def _falling_validation(evidence: Evidence) -> Iterator[Finding]:
         f"validation score fell from {best['validation/mean']:.3g} at step {best['step']} to "
         f"{last['validation/mean']:.3g} at step {last['step']}."
     )
-    text = f"The {fall} Try a lower --learning_rate, or use an earlier checkpoint."
+    text = f"The {fall} Try a lower --learning_rate."
     if _significant_change(at_peak, evidence.late, "reward/mean") > 0:
         text = (
             f"The training reward rose while the {fall} The model may be memorising its training problems. "
-            "Use more problems, or an earlier checkpoint."
+            "Use more problems."
         )
+    text += "" if _keeps_best(evidence.config) else " An earlier checkpoint is better than the last."
     worst = sorted(evidence.run.entries(step_name(last["step"], "validation")), key=lambda e: e.score or 0)
     yield Finding("validation_falls", text, worst[:3])
 

@@ -124,7 +124,8 @@ class Run:
 
     def gains(self) -> list[Gain]:
         """Return a finished run's held-out gain, and then RL's share of it if there was a warm start."""
-        return list(gains_in(self.summary, self.entries)) if self.finished else []
+        summary = self.summary if self.finished else {}
+        return list(gains_in(summary, lambda name: self.entries(name) if self.file(name).exists() else []))
 
     def file(self, name: str) -> Path:
         return self.path / "episodes" / f"{name}.jsonl"

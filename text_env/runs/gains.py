@@ -19,12 +19,9 @@ class Gain:
     mean: float
     interval: tuple[float, float] | None
     """The 95% confidence interval. A single problem has none."""
+    problems: int
     pairs: list[tuple[Entry, Entry]]
-    """The earlier and the later episode of each pair in which both were scored."""
-
-    @property
-    def problems(self) -> int:
-        return len({after.problem for _, after in self.pairs})
+    """The earlier and the later episode of each pair in which both were scored, if the run still has them."""
 
     @property
     def outcome(self) -> Literal["rise", "fall", "unclear"]:
@@ -34,10 +31,14 @@ class Gain:
 
     def __str__(self) -> str:
         actor, since = ("RL", " since the warm start") if self.baseline == "warm" else ("Training", "")
-        change, sample = f"{self.mean:+z.3f}{since}", f"on {counted(self.problems, 'held-out problem')}"
-        if self.interval is None:
-            return f"There is too little data to judge: the score changed by {change}, {sample}."
-        estimate = f"{change} (95% interval {self.interval[0]:+z.3f} to {self.interval[1]:+z.3f}), {sample}."
+        # Rounding must not make an interval look as if it reached 0.
+        nearest = 1 if self.outcome == "unclear" else min(map(abs, self.interval or ()))
+        digits = next((digits for digits in range(3, 12) if round(nearest, digits)), 12)
+        mean, *bounds = (f"{number:+z.{digits}f}" for number in (self.mean, *(self.interval or ())))
+        sample = f"on {counted(self.problems, 'held-out problem')}"
+        if not bounds:
+            return f"There is too little data to judge: the score changed by {mean}{since}, {sample}."
+        estimate = f"{mean}{since} (95% interval {' to '.join(bounds)}), {sample}."
         if self.outcome == "unclear":
             return f"{actor} made no measurable gain: {estimate} The interval includes 0."
         return f"{actor} {'raised' if self.outcome == 'rise' else 'lowered'} the score: {estimate}"
@@ -51,4 +52,5 @@ def gains_in(summary: Mapping[str, Any], entries: Callable[[str], list[Entry]]) 
             both = zip(entries(baseline), entries("after"), strict=False)
             pairs = [(a, b) for a, b in both if a.score is not None and b.score is not None]
             mean, interval = summary[key]["mean"], summary[key]["ci95"]
-            yield Gain(baseline, mean, interval and (interval[0], interval[1]), pairs)
+            problems = len({after.problem for _, after in pairs}) or summary["after"]["problems"]
+            yield Gain(baseline, mean, interval and (interval[0], interval[1]), problems, pairs)

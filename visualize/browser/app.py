@@ -100,6 +100,7 @@ class Browser(App[None]):
 
     def action_fold(self) -> None:
         self.options.folded = not self.options.folded
+        self.episodes.refold()
         self._redraw()
 
     def action_toggle_dark(self) -> None:

@@ -101,6 +101,7 @@ class Episodes(Container):
         self._scanned_files: list[str] = []  # the episode files that `_found` was read from
         self._entry_to_select: Entry | None = None
         self._blocks: list[Block] = []
+        self._lines: MetricLines = ()
         self._rewards: dict[int, Any] = {}
 
     def compose(self) -> ComposeResult:
@@ -116,6 +117,7 @@ class Episodes(Container):
         yield self.panel
 
     def update(self, lines: MetricLines) -> None:
+        self._lines = lines
         self._rewards = {line["step"]: line.get("reward/mean") for line in lines}
         names, current = self.reader.run.names, self.steps.current
         latest = next(reversed(listing.training_files(names) or names), None)
@@ -157,7 +159,7 @@ class Episodes(Container):
                     return
                 if done % 100 == 99:
                     self.app.call_from_thread(self._set_status, f"reading {done + 1} of {len(names)} steps")
-                found += self._filter.entries(self.reader, [name])
+                found += self._filter.entries(self.reader, [name], self.options.folded)
         except TextEnvError as error:
             self.notify(printable(str(error)), severity="error", markup=False)
         if not worker.is_cancelled:
@@ -169,7 +171,8 @@ class Episodes(Container):
             sorted(found, key=ORDERS[self._order]), self._entry_to_select or self.entries.current
         )
         self._entry_to_select = None
-        self._set_status(f"{counted(len(found), 'episode')} in {listing.scope(names)}, {self._order}")
+        place = listing.scope(names) + " (stored in part)" * bool(listing.unstored(self._lines, names))
+        self._set_status(f"{counted(len(found), 'episode')} in {place}, {self._order}")
         self.draw()
 
     def _set_status(self, text: str) -> None:
@@ -187,11 +190,21 @@ class Episodes(Container):
         self.panel.show(printable(str(entry or "No episode")), transcript, self.options.folded)
 
     def _why_empty(self) -> str:
-        if not self._scanned_files:
+        if not self.steps.items:
             return ""
-        sentences = [f"No episode matches in {listing.scope(self._scanned_files)}."]
-        sentences += [f"Press Esc to choose '{ALL_STEPS}' or an evaluation."] * (len(self.steps.items) > 2)
-        return " ".join(sentences + [NOT_SEARCHED] * bool(self._filter.text))
+        others = "an evaluation" if self.steps.current == ALL_STEPS else f"'{ALL_STEPS}' or an evaluation"
+        sentences = [
+            f"No episode matches in {listing.scope(self._scanned_files)}.",
+            listing.unstored(self._lines, self._scanned_files),
+            f"Press Esc to choose {others}.",
+            NOT_SEARCHED * bool(self._filter.text and self.options.folded),
+        ]
+        return " ".join(filter(None, sentences))
+
+    def refold(self) -> None:
+        """Search again, because folded lines are not searched."""
+        if self._filter.text:
+            self.reload_entries()
 
     def on_descendant_focus(self) -> None:
         self.set_class(self.panel.has_focus_within, "reading")

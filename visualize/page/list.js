@@ -35,7 +35,8 @@ function drawCoverage() {
   if (kept === played) return setChildren("#coverage", `This report contains every episode of ${run().label}.`);
   const summary = `This report contains ${formatCount(kept)} of the ${counted(played, "episode")} of ${run().label}. See what it lacks.`;
   setChildren("#coverage", html("details", {}, html("summary", {}, summary),
-    html("p", {}, "To limit its size, it takes the best and the worst episode of each step first. Use text-env view to see all that the run stored."),
+    html("p", {}, "To limit its size, it takes the best and the worst episodes and the largest gains and losses first, so a partial list is not a fair sample."),
+    html("p", {}, "Use text-env view to see all that the run stored. Past --max_transcript_mb, a run itself stores only a few episodes of each step."),
     run().gaps.map((text) => html("p", {}, text))));
 }
 

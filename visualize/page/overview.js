@@ -13,17 +13,17 @@ function drawOverview() {
 
 function findingsOf(runData, index) {
   const sentence = (text) => html("p", {}, data.runs.length > 1 ? html("b", {}, `${runData.label}: `) : "", text);
-  const link = (episode) => {
+  const link = (episode, baseline) => {
     const open = () => {
-      choose({ run: String(index), scope: episode.step, end: "", errors: "", query: "", episode: idOf(episode) });
+      choose({ run: String(index), scope: episode.step, end: "", errors: "", query: "", baseline, episode: idOf(episode) });
       enterReader();
     };
     return html("button", { click: open }, titleOf(episode, runData));
   };
   return [
-    runData.findings.map(({ text, examples }) =>
+    runData.findings.map(({ text, examples, baseline }) =>
       html("div", { class: "finding" }, sentence(text),
-        html("div", { class: "bar" }, examples.map((position) => link(runData.episodes[position]))))),
+        html("div", { class: "bar" }, examples.map((position) => link(runData.episodes[position], baseline))))),
     runData.limitsOfFindings ? sentence(runData.limitsOfFindings) : "",
   ];
 }

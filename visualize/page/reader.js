@@ -95,7 +95,7 @@ function onReaderKey(event) {
   const tokens = $$(".token"), offset = { ArrowLeft: -1, ArrowRight: 1 }[event.key];
   if (!offset || event.altKey || event.metaKey) return; // With those keys, an arrow means Back or Forward.
   event.preventDefault();
-  const token = tokens[Math.max(tokens.indexOf($(".token.current")) + offset, 0)];
+  const current = $(".token.current"), token = current ? tokens[tokens.indexOf(current) + offset] : $(".chosen .token");
   if (!token) return;
   selectToken(token);
   const { top, bottom } = token.getBoundingClientRect();

@@ -88,6 +88,7 @@ def _run_data(run: Run, label: str, lines: MetricLines, budget: int) -> dict[str
         "findings": [
             {
                 "text": printable(finding.text),
+                "baseline": finding.baseline,
                 "examples": [entries.index(e) for e in finding.examples if e in kept],
             }
             for finding in findings

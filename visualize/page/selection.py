@@ -79,9 +79,8 @@ class Selection:
     def _held_out_problems(self) -> list[list[Entry]]:
         """Return each problem's episodes, starting from the largest loss and the largest gain."""
         by_number = [{e.number: e for e in self._entries(name)} for name in _HELD_OUT if name in self.names]
-        rankings = (
-            _from_both_ends(listing.by_gain(pairs, worst_first=True)) for pairs in self.pairs.values()
-        )
+        scored = ([pair for pair in pairs if listing.gain(pair) is not None] for pairs in self.pairs.values())
+        rankings = (_from_both_ends(listing.by_gain(pairs, worst_first=True)) for pairs in scored)
         numbers = dict.fromkeys(pair[0].number for pairs in zip_longest(*rankings) for pair in pairs if pair)
         return [[entries[number] for entries in by_number if number in entries] for number in numbers]
 
