@@ -1,1 +1,0 @@
-"""Candidate methods for long tasks, compared with PPO and GRPO at equal CPU time."""
