@@ -97,10 +97,11 @@ def test_4_bit_weights_need_an_adapter():
         resolve(TrainSettings, {"load_in_4bit": True, "use_peft": False})
 
 
-def test_the_small_recipe_goes_from_no_model_to_a_run(capsys):
-    recipe = ["--config", str(CONFIGS / "hospital-small.yaml")]
-    assert main(["scratch", *recipe, "--width", "32", "--layers", "1"]) == 0
-    less = "--warm_start_episodes 8 --max_steps 1 --batch_size 2 --max_turns 2 --eval_episodes 0"
+@pytest.mark.parametrize("name", ["small", "small-expert", "full"])
+def test_a_hospital_recipe_goes_from_no_model_to_a_run(capsys, name):
+    recipe = ["--config", str(CONFIGS / f"hospital-{name}.yaml")]
+    assert main(["scratch", *recipe, "--width", "32", "--layers", "1", "--vocabulary", "4096"]) == 0
+    less = "--warm_start_episodes 8 --max_steps 1 --batch_size 8 --max_turns 2 --eval_episodes 0"
     assert main(["train", *recipe, *less.split(), "--output_dir", "run"]) == 0
     episode = next(Run.open("run").episodes("step-000001"))
     assert episode.histories[0].segments[0].text.startswith("You coordinate supplies")
