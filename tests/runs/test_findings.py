@@ -166,3 +166,10 @@ def test_a_gain_counts_each_problem_once_and_only_if_it_was_scored_twice(tmp_pat
     stored.writer(run).add_episodes("after", after)
     (gain,) = stored.summarised(run).gains()
     assert (gain.mean, gain.problems, gain.outcome) == (0.75, 2, "unclear")
+
+
+def test_a_validation_without_stored_episodes_gives_a_finding_without_examples(tmp_path):
+    run = stored.empty(tmp_path / "run")
+    for step, mean in (1, 0.9), (2, 0.1):
+        stored.add_step(run, step, **validation(mean))
+    assert [(finding.kind, finding.examples) for finding in run.findings()] == [("validation_falls", [])]

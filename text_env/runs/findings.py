@@ -68,8 +68,8 @@ class Evidence:
             (entry.score for entry in self.entries(self.early) if entry.score is not None), default=math.nan
         )
 
-    def entries(self, lines: Lines) -> list[Entry]:
-        names = (name for line in lines if (name := step_name(line["step"])) in self._names)
+    def entries(self, lines: Lines, kind: str = "step") -> list[Entry]:
+        names = (name for line in lines if (name := step_name(line["step"], kind)) in self._names)
         return list(islice(chain.from_iterable(map(self.run.entries, names)), _EPISODES_READ))
 
     @cached_property
@@ -301,7 +301,7 @@ def _falling_validation(evidence: Evidence) -> Iterator[Finding]:
             "Use more problems."
         )
     text += "" if _keeps_best(evidence.config) else " An earlier checkpoint is better than the last."
-    worst = sorted(evidence.run.entries(step_name(last["step"], "validation")), key=lambda e: e.score or 0)
+    worst = sorted(evidence.entries([last], "validation"), key=lambda e: e.score or 0)
     yield Finding("validation_falls", text, worst[:3])
 
 
