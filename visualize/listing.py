@@ -19,12 +19,9 @@ ORDERS: dict[str, Callable[[Entry], Any]] = {
     "by end": lambda entry: entry.end,
     "most errors": lambda entry: -entry.errors.total(),
 }
-_SCOPES = {
-    "before": "the evaluation before training",
-    "warm": "the evaluation after the warm start",
-    "after": "the evaluation after training",
-    "eval": "the evaluation",
-}
+EVALUATIONS = {"before": "before training", "warm": "after the warm start", "after": "after training"}
+"""A training run's held-out evaluations, and when each takes place."""
+_SCOPES = {name: f"the evaluation {when}" for name, when in EVALUATIONS.items()} | {"eval": "the evaluation"}
 HEADER = f"{'step':>8} {'#':>3} {'reward':>8}  {'end':<14} {'turns':>5}  errors"
 
 

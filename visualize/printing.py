@@ -52,10 +52,8 @@ def show(run: Run, flags: Namespace) -> None:
         if step is None or (count and not flags.step and step != "eval")
         else [listing.resolve_step(run, step)]
     )
-    entries, no_match = (
-        query.entries(printer.reader, names, printer.folded),
-        _no_match_message(names, query, flags),
-    )
+    entries = query.entries(printer.reader, names, printer.folded)
+    no_match = _no_match_message(names, query, flags)
     if unstored := listing.unstored(run.metrics, names):
         print(unstored, file=sys.stderr)
     if count:
@@ -78,15 +76,16 @@ def show(run: Run, flags: Namespace) -> None:
     if not chosen:
         raise TextEnvError(no_match if names else f"{run.path} has no training episodes yet.")
     for entry in chosen:
-        printer.print(printer.episode(entry))
+        printer.print(printer.episode(entry, printer.reader.blocks(entry)))
 
 
 def _no_match_message(names: list[str], query: Filter, flags: Namespace) -> str:
-    searched_steps = not flags.step and names != ["eval"]
-    hints = ["Pass --step to search an evaluation."] * searched_steps + [NOT_SEARCHED] * bool(
-        query.text and not flags.unfold
-    )
-    return " ".join([f"No episode matches in {listing.scope(names)}.", *hints])
+    sentences = [f"No episode matches in {listing.scope(names)}."]
+    if not flags.step and names != ["eval"]:
+        sentences.append("Pass --step to search an evaluation.")
+    if query.text and not flags.unfold:
+        sentences.append(NOT_SEARCHED)
+    return " ".join(sentences)
 
 
 class _Printer:
@@ -131,7 +130,8 @@ class _Printer:
         table = Table.grid(padding=(0, 2), expand=True)
         table.add_column(ratio=1)
         table.add_column(ratio=1)
-        table.add_row(*(self.episode(a, self.reader.blocks(b)) for a, b in (pair, pair[::-1])))
+        blocks = list(map(self.reader.blocks, pair))
+        table.add_row(*map(self.episode, pair, blocks, blocks[::-1]))
         self.print(table)
 
     def print(self, view: Table | Group) -> None:
@@ -140,7 +140,7 @@ class _Printer:
             self.console.print(view)
         print("\n".join(line.rstrip(" ") for line in capture.get().split("\n")))
 
-    def episode(self, entry: Entry, beside: Sequence[Block] = ()) -> Group:
-        transcript = Transcript(self.reader.blocks(entry), self.mode, beside, self.found)
+    def episode(self, entry: Entry, blocks: Sequence[Block], beside: Sequence[Block] = ()) -> Group:
+        transcript = Transcript(blocks, self.mode, beside, self.found)
         parts = Text(printable(str(entry)), "bold"), transcript.table(self.folded), transcript.legend()
         return Group(*parts, *filter(None, [transcript.extremes()]))

@@ -9,9 +9,9 @@ from rich.text import Text
 
 from text_env import Run, printable
 
+from .listing import EVALUATIONS
 from .wording import counted
 
-_EVALUATIONS = {"before": "before training", "warm": "after the warm start", "after": "after training"}
 _STYLES = {"rise": "bold", "fall": "bold red", "unclear": "bold yellow"}
 
 
@@ -51,9 +51,7 @@ def verdict(run: Run) -> list[Statement]:
     if "eval" in summary:
         return _evaluation(summary["eval"])
     gains = [Statement(str(gain), gain.outcome) for gain in run.gains()]
-    scores = [
-        f"{summary[name]['mean']:z.3f} {when}" for name, when in _EVALUATIONS.items() if name in summary
-    ]
+    scores = [f"{summary[name]['mean']:z.3f} {when}" for name, when in EVALUATIONS.items() if name in summary]
     details = [f"The held-out score was {', '.join(scores)}."] * bool(scores)
     if "final_step" in summary:
         details.append(f"The final model is that of step {summary['final_step']}, where validation was best.")

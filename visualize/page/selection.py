@@ -11,10 +11,10 @@ from text_env import Entry, Run, printable
 
 from .. import listing
 from ..curves import MetricLines
+from ..listing import EVALUATIONS
 from ..wording import ranges
 
 Item = TypeVar("Item")
-_HELD_OUT = "before", "warm", "after"
 _FIRST_HELD_OUT_PROBLEMS = 20
 _CACHED_FILES = 256
 
@@ -48,13 +48,13 @@ class Selection:
         episode of each validation and each step. The other held-out episodes follow, and then the rest.
         """
         steps = _spread(listing.training_files(self.names))
-        others = _spread(sorted(set(self.names) - {*steps, *_HELD_OUT}))
+        others = _spread(sorted(set(self.names) - {*steps, *EVALUATIONS}))
         problems = self._held_out_problems()
         extremes = ((self._extremes_first(name)[:2] for name in names) for names in (others, steps))
         for group in zip_longest(problems[:_FIRST_HELD_OUT_PROBLEMS], *extremes, fillvalue=[]):
             yield from chain.from_iterable(group)
         yield from chain.from_iterable(problems)
-        for name in chain((name for name in _HELD_OUT if name in self.names), steps, others):
+        for name in chain((name for name in EVALUATIONS if name in self.names), steps, others):
             yield from self._extremes_first(name)
 
     def coverage(self, kept: Sequence[Entry]) -> list[Coverage]:
@@ -78,7 +78,7 @@ class Selection:
 
     def _held_out_problems(self) -> list[list[Entry]]:
         """Return each problem's episodes, starting from the largest loss and the largest gain."""
-        by_number = [{e.number: e for e in self._entries(name)} for name in _HELD_OUT if name in self.names]
+        by_number = [{e.number: e for e in self._entries(name)} for name in EVALUATIONS if name in self.names]
         scored = ([pair for pair in pairs if listing.gain(pair) is not None] for pairs in self.pairs.values())
         rankings = (_from_both_ends(listing.by_gain(pairs, worst_first=True)) for pairs in scored)
         numbers = dict.fromkeys(pair[0].number for pairs in zip_longest(*rankings) for pair in pairs if pair)
