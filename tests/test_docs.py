@@ -15,9 +15,10 @@ from text_env.engines.engine import GenerationRequest
 from text_env.engines.local import LocalEngine
 from text_env.models.policy import Policy
 
-EXAMPLES = re.findall(
-    r"```python\n(.*?)```", (Path(__file__).parents[1] / "docs/tasks.md").read_text("utf-8"), re.S
-)
+ROOT = Path(__file__).parents[1]
+PAGES = ["README.md", "CONTRIBUTING.md", "CHANGELOG.md"]
+PAGES += sorted(f"docs/{page.name}" for page in ROOT.glob("docs/*.md"))
+EXAMPLES = re.findall(r"```python\n(.*?)```", (ROOT / "docs/tasks.md").read_text("utf-8"), re.S)
 
 
 @pytest.mark.parametrize("example", EXAMPLES, ids=["questions", "simulation", "rows", "mix"])
@@ -38,7 +39,7 @@ def test_the_manuals_policy_fills_the_tank_where_its_turns_allow(target, mean, i
 
 @pytest.mark.parametrize(("extra_litres", "score"), [(0, 1), (1, 0)])
 def test_the_readmes_tank_pays_for_doing_as_its_example_does(extra_litres, score, in_tmp):
-    readme = (Path(__file__).parents[1] / "README.md").read_text("utf-8")
+    readme = (ROOT / "README.md").read_text("utf-8")
     Path("tank.py").write_text(re.search(r"```python\n(# tank.py.*?)```", readme, re.S)[1])
 
     def policy(_opening):
@@ -50,7 +51,7 @@ def test_the_readmes_tank_pays_for_doing_as_its_example_does(extra_litres, score
 
 
 def test_the_tutorial_runs_from_its_first_file_to_its_last(in_tmp, capsys, monkeypatch):
-    text = (Path(__file__).parents[1] / "docs/your-own-task.md").read_text("utf-8")
+    text = (ROOT / "docs/your-own-task.md").read_text("utf-8")
     files = re.findall(
         r"`([\w.]+\.(?:py|csv|yaml))`(?:(?!```).)*?```(?:python|csv|yaml)\n(.*?)```", text, re.S
     )
@@ -75,7 +76,7 @@ def test_the_tutorial_runs_from_its_first_file_to_its_last(in_tmp, capsys, monke
 
 
 def test_the_example_of_an_agent_program_trains(in_tmp):
-    page = (Path(__file__).parents[1] / "docs/agents.md").read_text("utf-8")
+    page = (ROOT / "docs/agents.md").read_text("utf-8")
     Path("my_agent.py").write_text(*re.findall(r"```python\n(.*?)```", page, re.S))
     model = tiny.save("model", "qwen3", chat.tokenizer("smollm2"))
     run = text_env.train(
@@ -85,7 +86,7 @@ def test_the_example_of_an_agent_program_trains(in_tmp):
 
 
 def test_the_example_of_a_loaded_model_runs(text_model, in_tmp):
-    page = (Path(__file__).parents[1] / "docs/extending.md").read_text("utf-8")
+    page = (ROOT / "docs/extending.md").read_text("utf-8")
     (example,) = re.findall(r"```python\n(.*?)```", page, re.S)
     example = example.replace('"HuggingFaceTB/SmolLM2-135M-Instruct"', repr(text_model))
     example = example.replace("model=model", "model=model, max_new_tokens=4, batch_size=2, eval_episodes=2")
@@ -95,7 +96,7 @@ def test_the_example_of_a_loaded_model_runs(text_model, in_tmp):
 
 
 def test_the_api_page_lists_every_public_name_and_only_members_that_exist():
-    page = (Path(__file__).parents[1] / "docs/api.md").read_text("utf-8")
+    page = (ROOT / "docs/api.md").read_text("utf-8")
     rows = dict(re.findall(r"^\| `(\w+)` \|([^|]*)\|", page, re.M))
     assert sorted(rows) == sorted(text_env.__all__)
     made = {
@@ -108,10 +109,36 @@ def test_the_api_page_lists_every_public_name_and_only_members_that_exist():
         assert set(re.findall(r"\w+", members)) <= {*dir(owner), *getattr(owner, "__annotations__", ())}, name
 
 
+def test_the_settings_page_is_up_to_date():
+    generated = runpy.run_path(str(ROOT / "docs/settings.py"))["page"]()
+    assert (ROOT / "docs/settings.md").read_text("utf-8") == generated, "Run: python docs/settings.py"
+
+
+def prose_of(page):
+    return re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.S | re.M)
+
+
+def anchors_of(page):
+    """Return the anchors that GitHub makes of a page's headings."""
+    headings = re.findall(r"^#+ (.*)", prose_of(page), re.M)
+    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_every_relative_link_and_anchor_resolves(name):
+    page, broken = ROOT / name, []
+    for link in re.findall(r"\]\((?!\w+:)([^)\s]+)\)", prose_of(page)):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        if not target.exists() or (anchor and anchor not in anchors_of(target)):
+            broken.append(link)
+    assert broken == []
+
+
 @pytest.fixture(scope="module")
 def contributed():
     """The classes that the examples in CONTRIBUTING.md define."""
-    names, text = {}, (Path(__file__).parents[1] / "CONTRIBUTING.md").read_text("utf-8")
+    names, text = {}, (ROOT / "CONTRIBUTING.md").read_text("utf-8")
     for example in re.findall(r"```python\n(.*?)```", text, re.S):
         exec(example, names)
     return names
