@@ -3,15 +3,16 @@
 import argparse
 import time
 
-from text_env import Call, Outcome, TextEnvironment
+from text_env import Call, Outcome
+from text_env.config.seeds import HELD_OUT_KEY
 from text_env.config.settings import PlaySettings
-from text_env.console.formatting import format_estimate
-from text_env.evaluation.held_out import HELD_OUT_KEY, held_out_problems
 from text_env.evaluation.statistics import Tally
+from text_env.formatting import format_estimate
 from text_env.records.episode import Problem
 from text_env.rollout.players.scripted import ScriptedPlayer
+from text_env.rollout.runner import Runner
 from text_env.tasks.defaults import resolve
-from text_env.tasks.task import Task
+from text_env.tasks.task import Task, held_out_problems
 
 EPISODES = 100
 
@@ -40,9 +41,9 @@ def main() -> None:
         tallies: dict[str, Tally] = {}
         for name in task.policies:
             started = time.perf_counter()
-            environment = TextEnvironment.from_settings(task, settings, ScriptedPlayer.of_task(task, name))
+            runner = Runner.from_settings(task, settings, ScriptedPlayer.of_task(task, name))
             problems = held_out_problems(task, "test", EPISODES, settings.seed)
-            tally = tallies[name] = Tally.of(environment.play_in_batches(task, problems, HELD_OUT_KEY))
+            tally = tallies[name] = Tally.of(runner.play(task, problems, HELD_OUT_KEY))
             rate = EPISODES / (time.perf_counter() - started)
             loss = f", {format_estimate(tally.difference(tallies['expert']), '+')}" if "_no_" in name else ""
             score = format_estimate(tally.summary())

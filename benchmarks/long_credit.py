@@ -16,7 +16,7 @@ from tokenizers import Tokenizer, decoders, models
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from text_env import Episode, Outcome, Simulation, Task, Turn, train
-from text_env.console.formatting import format_estimate
+from text_env.formatting import format_estimate
 
 COLOURS = ["red<submit>", "blue<submit>"]
 SHOWN = ["Red? ", "Blue? "]

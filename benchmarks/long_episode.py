@@ -4,7 +4,7 @@ import argparse
 
 from text_env.config.settings import TrainSettings
 from text_env.tasks.defaults import resolve
-from text_env.training.setup import build_trainer
+from text_env.training.run.setup import build_trainer
 
 # The model seldom makes a call, so each round is closed by force, after 3 turns.
 SETTINGS = {

@@ -11,9 +11,9 @@ import torch
 
 from text_env import Problem, Task
 from text_env.config.settings import TrainSettings
-from text_env.models import onednn
+from text_env.models.kernels import onednn
 from text_env.tasks.defaults import resolve
-from text_env.training.setup import build_trainer
+from text_env.training.run.setup import build_trainer
 from text_env_tools import SimpleCalculatorTool
 from text_env_tools.calculator.task import right_number
 

@@ -13,9 +13,10 @@ from typing import Any
 
 from openai import OpenAI
 
-from text_env import Episode, Problem, Task, TextEnvironment
+from text_env import Episode, Problem, Task
 from text_env.config.settings import PlaySettings
-from text_env.dialects.native import schema_of
+from text_env.dialects.templates.native import schema_of
+from text_env.rollout.runner import Runner
 from text_env.rollout.setup import load_model_player
 
 _TURNS = 3
@@ -60,8 +61,8 @@ def main() -> None:
     for _ in range(arguments.repeats + 1):  # The first round warms up, and does not count.
         for name, task in tasks.items():
             started = time.perf_counter()
-            environment = TextEnvironment.from_settings(task, settings, player)
-            played[name] = list(environment.play_in_batches(task, problems, 0))
+            runner = Runner.from_settings(task, settings, player)
+            played[name] = list(runner.play(task, problems, 0))
             seconds[name].append(time.perf_counter() - started)
     first, second = ([[h.token_ids for h in e.histories] for e in episodes] for episodes in played.values())
     if first != second:

@@ -22,7 +22,7 @@ from text_env import Episode, Simulation, Task, Turn
 from text_env.config.settings import TrainSettings
 from text_env.models.machine import peak_memory
 from text_env.tasks.defaults import resolve
-from text_env.training.setup import build_trainer
+from text_env.training.run.setup import build_trainer
 
 _SHAPE = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "num_attention_heads": 4}
 

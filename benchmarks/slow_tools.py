@@ -6,19 +6,20 @@ import time
 from collections.abc import Generator
 from typing import Any
 
-from text_env import Call, Episode, Problem, Simulation, Task, TextEnvironment, Turn, tool
+from text_env import Call, Episode, Problem, Simulation, Task, Turn, tool
 from text_env.config.settings import PlaySettings
 from text_env.rollout.players.player import Player
 from text_env.rollout.players.scripted import ScriptedPlayer
+from text_env.rollout.runner import Runner
 from text_env.rollout.setup import load_model_player
 
 TURNS = 8
 
 
 def timed(task: Task, player: Player, count: int, **settings: Any) -> tuple[float, list[Episode]]:
-    environment = TextEnvironment.from_settings(task, PlaySettings.from_flat(settings), player)
+    runner = Runner.from_settings(task, PlaySettings.from_flat(settings), player)
     started = time.perf_counter()
-    episodes = list(environment.play_in_batches(task, [Problem("train", seed) for seed in range(count)], 0))
+    episodes = list(runner.play(task, [Problem("train", seed) for seed in range(count)], 0))
     assert not any(call.error for episode in episodes for call in episode.calls)
     return time.perf_counter() - started, episodes
 

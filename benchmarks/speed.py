@@ -19,7 +19,7 @@ import psutil
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from text_env.models import onednn
+from text_env.models.kernels import onednn
 from text_env.models.machine import usable_cores
 
 from .workloads import SMOL, WORKLOADS, job_for

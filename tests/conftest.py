@@ -8,6 +8,7 @@ from transformers import AutoTokenizer
 
 from tests import tiny
 from tests.server import FakeServer
+from text_env.evaluation.checks import splits
 
 # A core each, or every worker would start a thread for every core, and all would wait on each other.
 if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_setaffinity"):
@@ -16,12 +17,6 @@ if (worker := os.environ.get("PYTEST_XDIST_WORKER")) and hasattr(os, "sched_seta
     torch.set_num_threads(1)
 
 gc.set_threshold(50_000)  # With torch and transformers loaded, the default collects far too often.
-# These files start processes, and take longest. Started last, they would leave the other workers idle.
-FIRST = "test_sharding.py", "test_parallel.py", "test_resume.py", "test_commands.py", "test_packaging.py"
-
-
-def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: item.path.name not in FIRST)
 
 
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=100, database=None)
@@ -62,3 +57,9 @@ def server():
 def in_tmp(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     return tmp_path
+
+
+@pytest.fixture
+def _few_training_problems(monkeypatch):
+    """Playing them all, to compare the splits, takes most of a check's time."""
+    monkeypatch.setattr(splits, "_TRAINING", 64)

@@ -23,6 +23,7 @@ SETTINGS = {
     "tool_timeout": None,
     "num_threads": 1,
 }
+_UNBROKEN = {}
 
 
 class Graded(tiny.Guess):
@@ -57,3 +58,10 @@ def contents(path):
     ]
     summary = {key: value for key, value in run.summary.items() if key not in ("seconds", "warm_start")}
     return {"metrics": metrics, "summary": summary} | {file.name: file.read_bytes() for file in files}
+
+
+def unbroken(key, train):
+    """Return the contents of the run that `train` makes. The tests with the same `key` share one run."""
+    if (key := repr(key)) not in _UNBROKEN:
+        _UNBROKEN[key] = contents(train().path)
+    return _UNBROKEN[key]

@@ -1,11 +1,18 @@
 """Playing scripted turns through the real episode loop."""
 
-from text_env import Task, TextEnvironment
+from text_env import Task
+from text_env.config.groups import RolloutSettings
+from text_env.config.seeds import HELD_OUT_KEY
 from text_env.config.settings import PlaySettings
-from text_env.evaluation.held_out import HELD_OUT_KEY, held_out_problems
+from text_env.dialects.codec import Codec
+from text_env.dialects.request_call import RequestCall
+from text_env.evaluation.replay import first_differences
 from text_env.records.episode import Problem
 from text_env.rollout.players.player import Player, WrittenTurn
 from text_env.rollout.players.scripted import ScriptedPlayer
+from text_env.rollout.runner import Runner
+from text_env.tasks.rewards.reward_funcs import TrainerState
+from text_env.tasks.task import held_out_problems
 
 
 def scripted(policy, tokenizer=None, **options):
@@ -36,17 +43,30 @@ class Reciting(Player):
         return WrittenTurn([segment])
 
 
-def play(task, *turns, timeout=None, **options):
-    environment = TextEnvironment(player=saying(*turns), **options)
-    (episode,) = environment.play(task, [Problem("train", 0)], [0], timeout)
+def play_seeded(task, player, problems, seeds, dialect=None, **limits):
+    """Play one batch with these sampling seeds, on the main thread unless a `tool_timeout` is given."""
+    small = {"max_turns": 4, "max_tool_response": 100, "tool_timeout": None, "tool_concurrency": 1}
+    dialect, settings = dialect or RequestCall(), RolloutSettings(**small | limits)
+    runner = Runner(player, dialect, Codec(player.tokenizer, dialect.markers), settings)
+    return list(runner.score(task, iter(runner.play_batch(task, problems, seeds)), progress=TrainerState()))
+
+
+def play(task, *turns, timeout=None, tokenizer=None, **limits):
+    player = saying(*turns)
+    player.tokenizer = tokenizer
+    (episode,) = play_seeded(task, player, [Problem("train", 0)], [0], tool_timeout=timeout, **limits)
     return episode
+
+
+def first_difference(task, settings, episode):
+    return next(first_differences(task, settings, [episode]))
 
 
 def play_problems(task, player, problems, settings=None, judge=None, **changes):
     """Play as training does. `changes` are settings by flat name."""
     settings = (settings or PlaySettings.from_flat({})).replace(**changes)
-    environment = TextEnvironment.from_settings(task, settings, player, judge)
-    return list(environment.play_in_batches(task, problems, HELD_OUT_KEY))
+    runner = Runner.from_settings(task, settings, player, judge)
+    return list(runner.play(task, problems, HELD_OUT_KEY))
 
 
 def evaluate_policy(task, name, settings=None, **changes):

@@ -7,9 +7,9 @@ import pytest
 
 import text_env
 from tests import chat, tiny
-from tests.scripts import play_problems, scripted
+from tests.scripts import play_problems, play_seeded, scripted
 from tests.trainers import scored_by, trainer_of
-from text_env import Call, Problem, Run, Task, TextEnvironment, check
+from text_env import Call, Problem, Run, Task, check
 from text_env.cli.main import main
 from text_env.engines.engine import GenerationRequest
 from text_env.engines.local import LocalEngine
@@ -50,6 +50,7 @@ def test_the_readmes_tank_pays_for_doing_as_its_example_does(extra_litres, score
     assert (episode.end, episode.score) == ("done", score)
 
 
+@pytest.mark.long
 def test_the_tutorial_runs_from_its_first_file_to_its_last(in_tmp, capsys, monkeypatch):
     text = (ROOT / "docs/your-own-task.md").read_text("utf-8")
     files = re.findall(
@@ -148,9 +149,8 @@ def test_the_example_dialect_plays_an_episode(contributed):
     def policy(_question):
         return (yield Call("upper", "a"))
 
-    environment = TextEnvironment(player=scripted(policy), dialect=contributed["Shell"]())
     task = Task(tools={"upper": lambda text: text.upper()}, data=[{"question": q, "answer": 1} for q in "AB"])
-    (episode,) = environment.play(task, [Problem("train", 0)], [0])
+    (episode,) = play_seeded(task, scripted(policy), [Problem("train", 0)], [0], contributed["Shell"]())
     assert (episode.histories[0].text, episode.answer) == ("Commands: upper\nA\n$ upper a\nA\nA\n", "A")
 
 

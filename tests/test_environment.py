@@ -1,12 +1,12 @@
-"""The lock-step API of `TextEnvironment`. The episode loop behind `play` is tested in rollout/."""
+"""The lock-step API of `TextEnvironment`."""
 
 import copy
 
 import pytest
 
 from tests import tiny
-from tests.scripts import Reciting, call, saying, with_tools
-from text_env import Problem, TextEnvError, TextEnvironment
+from tests.scripts import Reciting, call
+from text_env import TextEnvError, TextEnvironment
 
 
 def echo(text):
@@ -26,11 +26,6 @@ def test_overridden_stages_may_return_copies_and_end_episodes(gpt2_tokenizer):
     environment = Strict(None, gpt2_tokenizer, [echo], lambda texts: [1.0], player=player)
     (history,) = environment.run(["Go."])[-1]
     assert (len(history.segments), history.completed, history.truncated) == (5, True, False)
-
-
-def test_play_says_that_it_does_not_call_the_overridden_stages():
-    with pytest.warns(UserWarning, match="Only `run` calls the overridden generate, task_end_check"):
-        Strict(player=saying()).play(with_tools(), [Problem("train", 0)], [0])
 
 
 def test_run_returns_tokens_masks_and_rewards(gpt2_tokenizer):

@@ -9,7 +9,7 @@ from nbclient import NotebookClient
 from tests import chat, tiny
 from text_env import train
 
-pytestmark = pytest.mark.usefixtures("in_tmp")
+pytestmark = [pytest.mark.usefixtures("in_tmp"), pytest.mark.long]
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 

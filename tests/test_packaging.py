@@ -69,6 +69,7 @@ def git_url(source):
     return f"git+{source.as_uri()}"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("package", [wheel, git_url])
 def test_train_runs_beside_a_users_own_tools_module(package, source, tmp_path, text_model):
     home = tmp_path / "venv"

@@ -6,7 +6,7 @@ from text_env.algorithms.actions import contexts_of
 from text_env.config.settings import TrainSettings
 from text_env.models.policy import Policy
 from text_env.tasks.defaults import resolve
-from text_env.training.setup import build_trainer
+from text_env.training.run.setup import build_trainer
 
 
 def trainer_of(model, task=tiny.task, **settings):

@@ -4,124 +4,84 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .algorithms.algorithm import Advantages, Algorithm, Loss
-    from .environment import TextEnvironment
-    from .errors import TextEnvError
-    from .evaluation.checks.check import check
-    from .evaluation.evaluate import evaluate
-    from .inference.agent import Agent, load_agent
-    from .inference.export import export
-    from .legacy.config import PPOConfig
-    from .legacy.randomness import LengthSampler, set_seed
-    from .legacy.trainer import PPOTrainer
+    from .algorithms.algorithm import Advantages as Advantages, Algorithm as Algorithm, Loss as Loss
+    from .endpoints.endpoint import Endpoint as Endpoint
+    from .environment import TextEnvironment as TextEnvironment
+    from .errors import TextEnvError as TextEnvError
+    from .evaluation.checks.check import check as check
+    from .evaluation.evaluate import evaluate as evaluate
+    from .formatting import printable as printable
+    from .inference.agent import Agent as Agent, load_agent as load_agent
+    from .inference.export import export as export
+    from .legacy.config import PPOConfig as PPOConfig
+    from .legacy.randomness import LengthSampler as LengthSampler, set_seed as set_seed
+    from .legacy.trainer import PPOTrainer as PPOTrainer
     from .legacy.value_head import (
-        AutoModelForCausalLMWithValueHead,
-        AutoModelForSeq2SeqLMWithValueHead,
-        create_reference_model,
+        AutoModelForCausalLMWithValueHead as AutoModelForCausalLMWithValueHead,
+        AutoModelForSeq2SeqLMWithValueHead as AutoModelForSeq2SeqLMWithValueHead,
+        create_reference_model as create_reference_model,
     )
-    from .models.endpoint import Endpoint
-    from .records.episode import Call, Episode, Problem, Reward, Turn
-    from .records.escaping import printable
-    from .records.history import TextHistory
-    from .records.segment import Segment
-    from .runs.entries import Entry
-    from .runs.folder import Run
-    from .runs.gains import Gain
-    from .tasks.mix import TaskMix
-    from .tasks.simulation import Outcome, Simulation, Unscored, WorstCase, tool
-    from .tasks.tables import read_table
-    from .tasks.task import Task
-    from .tasks.tool import BadArguments
-    from .training.callbacks.callback import Callback
-    from .training.train import train
-
-
-__all__ = [
-    "Advantages",
-    "Agent",
-    "Algorithm",
-    "AutoModelForCausalLMWithValueHead",
-    "AutoModelForSeq2SeqLMWithValueHead",
-    "BadArguments",
-    "Call",
-    "Callback",
-    "Endpoint",
-    "Entry",
-    "Episode",
-    "Gain",
-    "LengthSampler",
-    "Loss",
-    "Outcome",
-    "PPOConfig",
-    "PPOTrainer",
-    "Problem",
-    "Reward",
-    "Run",
-    "Segment",
-    "Simulation",
-    "Task",
-    "TaskMix",
-    "TextEnvError",
-    "TextEnvironment",
-    "TextHistory",
-    "Turn",
-    "Unscored",
-    "WorstCase",
-    "check",
-    "create_reference_model",
-    "evaluate",
-    "export",
-    "load_agent",
-    "printable",
-    "read_table",
-    "set_seed",
-    "tool",
-    "train",
-]
+    from .records.episode import (
+        Call as Call,
+        Episode as Episode,
+        Problem as Problem,
+        Reward as Reward,
+        Turn as Turn,
+    )
+    from .records.history import TextHistory as TextHistory
+    from .records.segment import Segment as Segment
+    from .runs.entries import Entry as Entry
+    from .runs.folder import Run as Run
+    from .runs.gains import Gain as Gain
+    from .tasks.data.tables import read_table as read_table
+    from .tasks.mix import TaskMix as TaskMix
+    from .tasks.simulation import (
+        Outcome as Outcome,
+        Simulation as Simulation,
+        Unscored as Unscored,
+        WorstCase as WorstCase,
+        tool as tool,
+    )
+    from .tasks.task import Task as Task
+    from .tasks.tools.tool import BadArguments as BadArguments
+    from .training.callbacks.callback import Callback as Callback
+    from .training.run.train import train as train
 
 # Each name is imported on first use, so that `--help` and reading stored episodes do not import torch.
-_MODULES = {
-    "AutoModelForCausalLMWithValueHead": "legacy.value_head",
-    "AutoModelForSeq2SeqLMWithValueHead": "legacy.value_head",
-    "create_reference_model": "legacy.value_head",
-    "PPOConfig": "legacy.config",
-    "PPOTrainer": "legacy.trainer",
-    "LengthSampler": "legacy.randomness",
-    "set_seed": "legacy.randomness",
-    "BadArguments": "tasks.tool",
-    "Call": "records.episode",
-    "Endpoint": "models.endpoint",
-    "check": "evaluation.checks.check",
-    "Agent": "inference.agent",
-    "load_agent": "inference.agent",
-    "Reward": "records.episode",
-    "Problem": "records.episode",
-    "Entry": "runs.entries",
-    "Run": "runs.folder",
-    "Gain": "runs.gains",
-    "printable": "records.escaping",
-    "read_table": "tasks.tables",
-    "Episode": "records.episode",
-    "Outcome": "tasks.simulation",
-    "Segment": "records.segment",
-    "Simulation": "tasks.simulation",
-    "Task": "tasks.task",
-    "TextEnvError": "errors",
-    "TextEnvironment": "environment",
-    "TextHistory": "records.history",
-    "Turn": "records.episode",
-    "Unscored": "tasks.simulation",
-    "WorstCase": "tasks.simulation",
-    "tool": "tasks.simulation",
-    "train": "training.train",
-    "Advantages": "algorithms.algorithm",
-    "Algorithm": "algorithms.algorithm",
-    "Loss": "algorithms.algorithm",
-    "Callback": "training.callbacks.callback",
-    "TaskMix": "tasks.mix",
-    "evaluate": "evaluation.evaluate",
-    "export": "inference.export",
+_NAMES_BY_MODULE = {
+    "algorithms.algorithm": ["Advantages", "Algorithm", "Loss"],
+    "endpoints.endpoint": ["Endpoint"],
+    "environment": ["TextEnvironment"],
+    "errors": ["TextEnvError"],
+    "evaluation.checks.check": ["check"],
+    "evaluation.evaluate": ["evaluate"],
+    "formatting": ["printable"],
+    "inference.agent": ["Agent", "load_agent"],
+    "inference.export": ["export"],
+    "legacy.config": ["PPOConfig"],
+    "legacy.randomness": ["LengthSampler", "set_seed"],
+    "legacy.trainer": ["PPOTrainer"],
+    "legacy.value_head": [
+        "AutoModelForCausalLMWithValueHead",
+        "AutoModelForSeq2SeqLMWithValueHead",
+        "create_reference_model",
+    ],
+    "records.episode": ["Call", "Episode", "Problem", "Reward", "Turn"],
+    "records.history": ["TextHistory"],
+    "records.segment": ["Segment"],
+    "runs.entries": ["Entry"],
+    "runs.folder": ["Run"],
+    "runs.gains": ["Gain"],
+    "tasks.data.tables": ["read_table"],
+    "tasks.mix": ["TaskMix"],
+    "tasks.simulation": ["Outcome", "Simulation", "Unscored", "WorstCase", "tool"],
+    "tasks.task": ["Task"],
+    "tasks.tools.tool": ["BadArguments"],
+    "training.callbacks.callback": ["Callback"],
+    "training.run.train": ["train"],
 }
+_MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+__all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,7 +1,8 @@
-"""Errors that a user can fix, and the functions that build their messages."""
+"""Errors that a user can fix, the functions that build their messages, and warnings."""
 
 import difflib
 import errno
+import logging
 import re
 import sysconfig
 import traceback
@@ -9,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from .formatting import printable
 from .masking import masked
 
 
@@ -93,3 +95,20 @@ def explaining() -> Iterator[None]:
         if (explanation := explained(error)) is None or explanation is error:
             raise
         raise explanation from error
+
+
+def warn(message: str) -> None:
+    """Log a warning. It may quote a file, a model or a server, so a terminal must not act on any of it."""
+    logging.getLogger("text_env").warning(printable(message))
+
+
+class Notices:
+    """Warnings that are given once per run, however many episodes they apply to."""
+
+    def __init__(self) -> None:
+        self._topics: set[str] = set()
+
+    def give(self, topic: str, text: str) -> None:
+        if topic not in self._topics:
+            self._topics.add(topic)
+            warn(text)

@@ -28,10 +28,8 @@ def chart(curve: Curve, width: int, height: int) -> Text:
     low, high, first, last = min(values), max(values), min(steps), max(steps)
 
     def to_pixel(step: float, value: float) -> tuple[int, int]:
-        x_fraction, y_fraction = (
-            (step - first) / (last - first or 1),
-            (high - value) / (high - low) if high > low else 0.5,
-        )
+        x_fraction = (step - first) / (last - first or 1)
+        y_fraction = (high - value) / (high - low) if high > low else 0.5
         return round(x_fraction * (2 * columns - 1)), round(y_fraction * (4 * rows - 1))
 
     dots = [[0] * columns for _ in range(rows)]

@@ -7,10 +7,10 @@ from functools import cached_property
 from typing import Any
 
 from text_env import Entry, Run, TextEnvError, printable
+from text_env.formatting import counted
 
 from .curves import MetricLines
 from .tokens import SEARCHED_LABELS, Block, blocks_of, prompt_of
-from .wording import counted
 
 ORDERS: dict[str, Callable[[Entry], Any]] = {
     "as played": lambda entry: 0,

@@ -10,6 +10,7 @@ from rich.table import Table
 from rich.text import Text
 
 from text_env import Entry, Run, TextEnvError, printable
+from text_env.formatting import counted, format_ranges
 
 from . import listing, verdict
 from .chart import chart
@@ -18,7 +19,6 @@ from .listing import ORDERS, Reader
 from .query import NOT_SEARCHED, Filter
 from .tokens import Block
 from .transcript import Transcript
-from .wording import counted, ranges
 
 
 def show(run: Run, flags: Namespace) -> None:
@@ -123,7 +123,7 @@ class _Printer:
         if (
             pair := next((pair for pair in ranked if choice in ("best", "worst", pair[0].number)), None)
         ) is None:
-            numbers = ranges(before.number for before, _ in pairs)
+            numbers = format_ranges(before.number for before, _ in pairs)
             raise TextEnvError(
                 f"There is no held-out problem {choice} to compare. Choose one from {numbers}."
             )

@@ -8,9 +8,9 @@ from typing import Any
 from rich.text import Text
 
 from text_env import Run, printable
+from text_env.formatting import counted, format_estimate
 
 from .listing import EVALUATIONS
-from .wording import counted
 
 _STYLES = {"rise": "bold", "fall": "bold red", "unclear": "bold yellow"}
 
@@ -83,15 +83,10 @@ def limits_of_findings(run: Run, count: int) -> str:
 
 def _evaluation(result: Mapping[str, Any]) -> list[Statement]:
     sample = f"{counted(result['problems'], 'problem')} of the {result['split']} split"
-    score = Statement(printable(f"The score was {_estimate(result)}, on {sample}."))
+    score = Statement(printable(f"The score was {format_estimate(result)}, on {sample}."))
     if not (difference := result.get("difference")):
         return [score]
     low, high = difference["ci95"] or (0, 0)
-    text = f"The difference from {result['against']['name']} was {_estimate(difference, '+')}."
+    text = f"The difference from {result['against']['name']} was {format_estimate(difference, '+')}."
     text += " The interval includes 0." * bool(difference["ci95"] and low <= 0 <= high)
     return [score, Statement(printable(text), "rise" if low > 0 else "fall" if high < 0 else "unclear")]
-
-
-def _estimate(summary: Mapping[str, Any], sign: str = "") -> str:
-    mean, *interval = (f"{number:{sign}z.3f}" for number in (summary["mean"], *(summary["ci95"] or ())))
-    return f"{mean} ({'95% interval ' + ' to '.join(interval) if interval else 'too little data to judge'})"

@@ -18,7 +18,7 @@ from torch import Tensor
 from text_env import Episode, Run, TextEnvError, train
 from text_env.models.machine import peak_memory
 from text_env.runs.entries import step_name
-from text_env.training.checkpoints import VALUE_HEAD_FILE
+from text_env.training.run.checkpoints import VALUE_HEAD_FILE
 
 from .baseline import Baseline, without_cudnn_attention
 from .plan import LEARNING_RATE, STEPS, TURNS, Check

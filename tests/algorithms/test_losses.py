@@ -19,8 +19,8 @@ from text_env.config.settings import TrainSettings
 from text_env.runs.stored_settings import resumed_layer
 from text_env.runs.writer import RunWriter
 from text_env.tasks.defaults import resolve
-from text_env.training.setup import build_algorithm
-from text_env.training.targets import examples_for
+from text_env.training.run.setup import build_algorithm
+from text_env.training.update.update import examples_for
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 SCORES = [0.0, 1.0, 0.5, 3.0, 2.0, -1.0, 0.0, 0.25]

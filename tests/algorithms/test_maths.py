@@ -3,8 +3,7 @@ import statistics
 
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from text_env.algorithms import losses
 from text_env.algorithms.advantages import RunningMoments, gae

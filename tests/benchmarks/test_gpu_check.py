@@ -12,20 +12,20 @@ import pytest
 import torch
 from peft.tuners.lora import LoraLayer
 
-from benchmarks.gpu_check import __main__ as command
-from benchmarks.gpu_check import families
+from benchmarks.gpu_check import __main__ as command, families
 from benchmarks.gpu_check.checks import run_check
 from benchmarks.gpu_check.plan import CHECKS
 from benchmarks.gpu_check.results import Result
 from benchmarks.gpu_check.worker import Worker, WorkerError
-from text_env.models import fixed_passes
-from text_env.models.loading import ModelSource
+from text_env.models.attention.backends.masked_cache import MaskedCacheAttention
+from text_env.models.loading.source import ModelSource
 from text_env.models.policy import Policy
 from text_env.training.trainer import Trainer
 
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.long
 @pytest.mark.skipif(not shutil.which("make"), reason="make is not installed")
 def test_every_check_passes_with_a_given_python_and_no_downloads(tmp_path):
     done = subprocess.run(
@@ -141,7 +141,7 @@ def test_a_worker_that_dies_or_hangs_is_reported_and_replaced():
 
 
 def test_a_window_that_is_one_token_too_wide_fails_the_families_check_in_both_types(monkeypatch):
-    attention, mask = fixed_passes._PathAttention, fixed_passes._PathAttention._mask
+    attention, mask = MaskedCacheAttention, MaskedCacheAttention._mask
     monkeypatch.setattr(
         attention, "_mask", lambda self, window, slots: mask(self, window and window + 1, slots)
     )

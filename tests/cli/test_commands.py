@@ -11,7 +11,7 @@ import pytest
 from tests import tiny
 from text_env.cli.main import main
 from text_env.config.yaml_file import read_yaml
-from text_env.models.loading import ModelSource
+from text_env.models.loading.source import ModelSource
 from text_env.runs.folder import Run
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
@@ -25,6 +25,7 @@ def evaluated(capsys, *flags):
     return json.loads(capsys.readouterr().out)
 
 
+@pytest.mark.long
 def test_the_tank_trains_as_written_under_accelerate_launch(text_model):
     launch = [
         sys.executable,
@@ -78,6 +79,7 @@ def test_a_runs_config_repeats_the_run(toy_model):
     assert Path("a/final/model.safetensors").read_bytes() == Path("b/final/model.safetensors").read_bytes()
 
 
+@pytest.mark.long
 def test_tasks_lists_options_and_policies(capsys):
     assert main(["tasks"]) == 0
     output = capsys.readouterr().out

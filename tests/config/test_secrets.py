@@ -5,8 +5,8 @@ from tests import programs
 from tests.scripts import call, play
 from text_env import masking
 from text_env.config.secrets import remember_secrets, without_secrets
-from text_env.rollout.keyless import keyless
-from text_env.tasks.conversations import Conversation
+from text_env.rollout.execution.results import keyless
+from text_env.tasks.data.chats.conversations import Conversation
 
 KEY = "9f8e7d6c+5b4a/3210"
 

@@ -4,8 +4,8 @@ import re
 from rich.console import Console
 
 from text_env.console.display import Display
-from text_env.console.formatting import format_trend
 from text_env.console.training import step_progress
+from text_env.formatting import format_trend
 
 STEP = {
     "unscored": 0,

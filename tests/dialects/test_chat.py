@@ -1,19 +1,18 @@
 import copy
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from pydantic import BaseModel
 from trl import chat_template_utils as trl
 
 from tests import chat
 from text_env import Call, Outcome, Simulation, Task, TextEnvError, tool
-from text_env.dialects.arguments import named
 from text_env.dialects.chat import Chat
 from text_env.dialects.dialect import ParsedTurn
-from text_env.dialects.message_forms import tool_call
-from text_env.dialects.native import schema_of
+from text_env.dialects.templates.message_forms import tool_call
+from text_env.dialects.templates.native import schema_of
 from text_env.dialects.thinking import Thinking
+from text_env.dialects.tools.arguments import named
 from text_env.records.episode import Problem
 
 TAGGED = [name for name in chat.NATIVE if name.startswith("qwen")]

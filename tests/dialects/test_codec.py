@@ -1,11 +1,10 @@
 import copy
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from transformers import AutoTokenizer
 
-from tests.dialects.templates import tokenizer_with
+from tests.dialects.templates.families import tokenizer_with
 from text_env import TextEnvError
 from text_env.dialects.codec import Codec
 

@@ -6,16 +6,14 @@ from dataclasses import dataclass
 from typing import Literal
 
 import pytest
-from hypothesis import assume, given, settings
-from hypothesis import strategies as st
+from hypothesis import assume, given, settings, strategies as st
 
-from tests.dialects.formats import FORMATS, dialect_of, read_back, served_reply
+from tests.dialects.templates.formats import FORMATS, dialect_of, read_back, served_reply
 from text_env import BadArguments, Call
-from text_env.dialects.api_names import by_api_name
-from text_env.dialects.arguments import named
-from text_env.dialects.served import Served
+from text_env.dialects.served import Served, by_api_name
 from text_env.dialects.thinking import Thinking
-from text_env.tasks.tool import wrap
+from text_env.dialects.tools.arguments import named
+from text_env.tasks.tools.tool import wrap
 
 
 @dataclass

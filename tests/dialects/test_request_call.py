@@ -4,14 +4,13 @@ from enum import Enum
 from typing import Literal
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from pydantic import BaseModel
 
 from text_env import Call
-from text_env.dialects.arguments import named
 from text_env.dialects.request_call import RequestCall
-from text_env.tasks.tool import BadArguments, wrap
+from text_env.dialects.tools.arguments import named
+from text_env.tasks.tools.tool import BadArguments, wrap
 
 DIALECT = RequestCall()
 TEXTS = st.lists(

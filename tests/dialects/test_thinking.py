@@ -1,8 +1,7 @@
 """The thinking budget, on the real sampler and update. The draws are scripted; the logits are a model's."""
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from tests import chat, tiny
 from text_env import Task, TextEnvError
@@ -12,9 +11,10 @@ from text_env.dialects.request_call import RequestCall
 from text_env.dialects.stopping import TurnStopCondition
 from text_env.dialects.thinking import Thinking
 from text_env.engines import local
-from text_env.models.passes import log_probabilities
+from text_env.engines.batching import Sample
+from text_env.models.forward.passes import log_probabilities
 from text_env.tasks.defaults import resolve
-from text_env.training.setup import build_trainer
+from text_env.training.run.setup import build_trainer
 
 ROWS = [{"question": f"Question {number}.", "answer": 8} for number in range(20)]
 CALL = '<tool_call>\n{"name": "double", "arguments": {"number": 4}}\n</tool_call><|im_end|>'
@@ -50,12 +50,13 @@ def step(models, monkeypatch):
         )
         script = chat.tokenizer(name).encode(text)
 
-        def scripted_tokens(rows, logits):
+        def scripted_tokens(logits, values, rows):
             for row in rows:
                 token = 0 if row.generation.request.stop.forced else script.pop(0)
-                yield row, token, log_probabilities(logits, 1)[row.output, token].item()
+                logprob = log_probabilities(logits, 1)[row.output, token].item()
+                yield row, Sample(token, logprob, values[row.output])
 
-        monkeypatch.setattr(local, "_next_tokens", scripted_tokens)
+        monkeypatch.setattr(local, "_sample", scripted_tokens)
         (episode,), metrics = trainer.step()
         assert not script
         assert metrics["replay_gap"] < 1e-3

@@ -3,12 +3,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from tests import tiny
+from tests.scripts import play_seeded
 from text_env import Outcome, Simulation, Task, TextEnvironment, TextHistory, tool
 from text_env.algorithms.actions import contexts_of
-from text_env.engines import local
+from text_env.engines import batching
 from text_env.engines.engine import GenerationRequest, SamplingParams
 from text_env.engines.local import LocalEngine
-from text_env.models import decoders
+from text_env.models.decoding import tree_decoder
 from text_env.models.policy import Policy
 from text_env.models.versions import cache_keyword
 from text_env.records.episode import Problem
@@ -39,10 +40,8 @@ def player_of(policy, sampling, max_new_tokens, eos_ids=(), **options):
 
 def rollout(policy, seeds=range(12), sampling=SamplingParams(), max_length=None, **options):  # noqa: B008
     player = player_of(policy, sampling, max_new_tokens=7, eos_ids=[1], **options)
-    environment = TextEnvironment(tokenizer=TOKENIZER, max_turns=5, max_length=max_length, player=player)
-    return environment.play(
-        Task(simulation=Maze, prompt="hgfedc"), [Problem("train", s) for s in seeds], seeds
-    )
+    task, problems = Task(simulation=Maze, prompt="hgfedc"), [Problem("train", s) for s in seeds]
+    return play_seeded(task, player, problems, seeds, max_turns=5, max_length=max_length)
 
 
 def policy_of(architecture, fast_path=True, **options):
@@ -114,7 +113,7 @@ def test_path_cache_size_and_batch_change_no_episode(monkeypatch):
     assert together != tokens(rollout(double(), range(120, 132)))  # the same problems, other sampling seeds
     assert together == tokens(rollout(double(fast_path=False)))
     assert together == [tokens(rollout(double(), [seed]))[0] for seed in range(12)]
-    monkeypatch.setattr(decoders, "_PREFILL_TOKENS", 5)
+    monkeypatch.setattr(tree_decoder, "_PREFILL_TOKENS", 5)
     for budget in (1, 60, 150):
         assert together == tokens(rollout(double(), cache_tokens=budget))
         assert together == tokens(rollout(double(fast_path=False), cache_tokens=budget))
@@ -152,8 +151,7 @@ def test_long_episodes_are_not_read_anew_at_every_turn_even_where_they_outgrow_t
     policy = policy_of("llama")
     player = player_of(policy, SamplingParams(), 1, cache_tokens=cache_tokens)
     fed, problems = count_tokens(policy), [Problem("train", seed) for seed in range(8)]
-    environment = TextEnvironment(tokenizer=TOKENIZER, max_turns=30, player=player)
-    episodes = environment.play(Task(simulation=Talk, prompt=""), problems, range(8))
+    episodes = play_seeded(Task(simulation=Talk, prompt=""), player, problems, range(8), max_turns=30)
     assert [(len(episode.turns), episode.end) for episode in episodes] == [(30, "max_turns")] * 8
     total = sum(len(context.inputs) for episode in episodes for context in contexts_of(episode))
     assert 2 * 500 < total <= sum(fed) <= most * total
@@ -235,21 +233,21 @@ def test_a_token_limit_that_no_turn_reaches_changes_no_batch(fast_path):
         policy = policy_of("llama", fast_path)
         player = player_of(policy, SamplingParams(), max_new_tokens, range(8), cache_tokens=2000)
         fed, problems = count_tokens(policy), [Problem("train", seed) for seed in range(16)]
-        environment = TextEnvironment(tokenizer=TOKENIZER, max_turns=3, player=player)
-        return tokens(environment.play(Task(simulation=Maze, prompt="hgfedc"), problems, range(16))), fed
+        task = Task(simulation=Maze, prompt="hgfedc")
+        return tokens(play_seeded(task, player, problems, range(16), max_turns=3)), fed
 
     assert passes(64) == passes(1000)
 
 
 @pytest.mark.parametrize(("fast_path", "run_ahead_steps"), [(True, 1), (True, 4), (False, 1)])
 def test_rows_that_outgrow_the_cache_pause_and_get_the_same_tokens(fast_path, run_ahead_steps, monkeypatch):
-    monkeypatch.setattr(local, "_HEADROOM_TOKENS", 8)
+    monkeypatch.setattr(batching, "_HEADROOM_TOKENS", 8)
     policy = Policy(tiny.model("llama").double(), fast_path)
     requests = [GenerationRequest([n] * 4, 20 + 4 * n, seed=(n,)) for n in range(10)]
     expected = [generation.token_ids for generation in LocalEngine(policy).generate(requests)]
     engine, fed, sizes = LocalEngine(policy, cache_tokens=150), count_tokens(policy), []
     engine.run_ahead_steps = run_ahead_steps
-    policy.model.register_forward_hook(lambda *_: sizes.append(engine._decoders[False].cached_tokens))
+    policy.model.register_forward_hook(lambda *_: sizes.append(engine._decoder.cached_tokens))
     assert [generation.token_ids for generation in engine.generate(requests)] == expected
     assert fed[0] == 10 * 4  # All rows start together.
     assert 120 < max(sizes) <= 150
@@ -273,7 +271,7 @@ def test_episodes_are_admitted_by_the_length_that_turns_have_had_in_this_session
 def test_among_clients_a_short_request_overtakes_a_long_reply_or_a_long_prompt(
     architecture, fast_path, prompt_length, max_new_tokens, monkeypatch
 ):
-    monkeypatch.setattr(decoders, "_PREFILL_TOKENS", 16)
+    monkeypatch.setattr(tree_decoder, "_PREFILL_TOKENS", 16)
     engine = LocalEngine(Policy(tiny.model(architecture).double(), fast_path), cache_tokens=20)
     long = GenerationRequest([n % 37 for n in range(prompt_length)], max_new_tokens)
     short, finished = GenerationRequest([7, 8], 3), []

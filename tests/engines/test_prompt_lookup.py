@@ -8,7 +8,7 @@ from tests import tiny
 from text_env.engines.engine import GenerationRequest, SamplingParams
 from text_env.engines.local import LocalEngine
 from text_env.engines.prompt_lookup import HitRates, PromptLookup
-from text_env.models import onednn
+from text_env.models.kernels import onednn
 from text_env.models.policy import Policy
 
 CONTEXTS = [[1, 2, 3, 1, 2, 3, 1], [1, 2, 3, 1, 2, 3, 1], [1, 2, 0, 0], [3], [2, 2, 2, 1, 2]]

@@ -13,7 +13,7 @@ from tests import tiny
 from text_env.engines.engine import GenerationRequest, SamplingParams
 from text_env.engines.local import LocalEngine
 from text_env.errors import TextEnvError
-from text_env.models import cuda_graphs
+from text_env.models.decoding import cuda_graphs
 from text_env.models.policy import Policy
 
 PROMPTS = [[1, 2, 3], [1, 2, 3], [1, 2, 3], [1, 2, 0, 0], [3]]

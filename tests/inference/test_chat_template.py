@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 from tests import chat, tiny
 from tests.programs import DOUBLE, user
 from text_env import Task, export, load_agent, train
-from text_env.dialects.native import schema_of
+from text_env.dialects.templates.native import schema_of
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 ROWS = [{"question": f"Double {n}.", "answer": 2 * n} for n in (4, 5)]

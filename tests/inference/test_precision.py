@@ -11,10 +11,10 @@ from tests import eager, tiny
 from text_env import AutoModelForCausalLMWithValueHead, load_agent, train
 from text_env.cli.main import main
 from text_env.config.groups import LoraSettings
-from text_env.models.loading import ModelSource
-from text_env.models.lora import add_lora
+from text_env.models.loading.lora import add_lora
+from text_env.models.loading.precision import round_to_bfloat16, set_compute_dtype
+from text_env.models.loading.source import ModelSource
 from text_env.models.policy import Policy
-from text_env.models.precision import round_to_bfloat16, set_compute_dtype
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 CPU = torch.device("cpu")
@@ -27,7 +27,7 @@ def lora_run(model, output_dir="run", **settings):
 
 
 def model_of(run):
-    return load_agent(run)._environment.player.engine.policy.model
+    return load_agent(run)._runner.player.engine.policy.model
 
 
 @pytest.fixture
@@ -46,7 +46,7 @@ def loaded(monkeypatch):
 @pytest.mark.parametrize("in_4bit", [False, True])
 def test_a_run_is_reloaded_in_the_type_that_auto_chose(toy_model, loaded, monkeypatch, in_4bit):
     with monkeypatch.context() as on_a_gpu:
-        on_a_gpu.setattr("text_env.training.setup.resolve_dtype", lambda *_: "bfloat16")
+        on_a_gpu.setattr("text_env.training.run.setup.resolve_dtype", lambda *_: "bfloat16")
         run = lora_run(toy_model, dtype="auto", load_in_4bit=in_4bit)
     train(resume_from_checkpoint="run", max_steps=2, dtype="auto")
     assert main(["eval", "--run", "run", "--episodes", "1", "--against", "start"]) == 0

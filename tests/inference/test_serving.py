@@ -15,12 +15,13 @@ import pytest
 from tests import chat, programs, resumable, tiny
 from tests.programs import CALL, DOUBLE, ask, client, converse, reciting, user
 from tests.scripts import play_problems
-from text_env import Problem, Task, TextEnvironment, evaluate, train
+from text_env import Problem, Task, evaluate, train
 from text_env.cli.main import main
 from text_env.config.settings import PlaySettings
-from text_env.dialects.native import schema_of
+from text_env.dialects.templates.native import schema_of
 from text_env.inference.serving import ModelServer
 from text_env.inference.stored import StoredTask, WordedTask
+from text_env.rollout.runner import Runner
 from text_env.server.http import Server
 from text_env.tasks.programs import LLM
 
@@ -54,9 +55,7 @@ def serving(environment, task):
 
 def served(player, dialect="chat", task=TASK):
     task = WordedTask(task.wording, ())
-    return serving(
-        TextEnvironment.from_settings(task, PlaySettings.from_flat({"dialect": dialect}), player), task
-    )
+    return serving(Runner.from_settings(task, PlaySettings.from_flat({"dialect": dialect}), player), task)
 
 
 TURNS = {
@@ -174,6 +173,7 @@ def test_concurrent_requests_get_the_replies_that_they_get_alone():
         assert len({ask(llm, "Hi.", temperature=0).choices[0].message.content for _ in range(2)}) == 1
 
 
+@pytest.mark.long
 def test_the_command_serves_a_run_to_its_program(toy_model):
     imitation = {"warm_start": "peeking", "warm_start_episodes": 64, "max_steps": 0, "eval_episodes": 0}
     calling = train(resumable.task, model=toy_model, **imitation).final

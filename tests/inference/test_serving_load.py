@@ -17,8 +17,8 @@ from tests.programs import ask, reciting, user
 from text_env.server import connections, http
 from text_env.server.prompts import Prompter
 from text_env.server.requests import ApiError, read_request
-from text_env.tasks import schema
 from text_env.tasks.programs import LLM
+from text_env.tasks.tools import schema
 
 HEAD = b"POST /v1/chat/completions HTTP/1.1\r\nHost: 127.0.0.1\r\nContent-Length: 9000\r\n\r\n"
 

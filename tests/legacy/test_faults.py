@@ -1,4 +1,4 @@
-"""The faults of trl 0.11.4 that are not kept, in the order of docs/migrating-from-trl.md."""
+"""The faults of trl 0.11.4 that are not kept."""
 
 import copy
 

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from tests import tiny
 from text_env.engines.engine import GenerationRequest
 from text_env.engines.local import LocalEngine
-from text_env.models import decoders
+from text_env.models.decoding import tree_decoder
 from text_env.models.policy import Context, Policy
 
 MIXED = {"sliding_window": 6, "layer_types": ["sliding_attention", "full_attention"]}
@@ -67,7 +67,7 @@ def gradient(logprobs, model):
 
 @pytest.mark.parametrize(("family", "fast_path"), [*((family, True) for family in FAMILIES), ("phi3", False)])
 def test_sampling_and_the_update_match_the_eager_model_past_its_window(family, fast_path, monkeypatch):
-    monkeypatch.setattr(decoders, "_PREFILL_TOKENS", 12 if family == "phi3" else 50)
+    monkeypatch.setattr(tree_decoder, "_PREFILL_TOKENS", 12 if family == "phi3" else 50)
     model = model_of(family)
     policy = Policy(copy.deepcopy(model), fast_path)
     assert policy.why_padded == (None if fast_path else "fast_path is off")

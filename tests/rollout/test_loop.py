@@ -4,11 +4,10 @@ import sys
 import threading
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
-from tests.scripts import call, play, saying, with_tools
-from text_env import Outcome, Simulation, Task, TextEnvError, TextEnvironment, Unscored, tool
+from tests.scripts import call, play, play_seeded, saying, with_tools
+from text_env import Outcome, Simulation, Task, TextEnvError, Unscored, tool
 from text_env.records.episode import Problem
 
 
@@ -214,7 +213,7 @@ def test_a_reward_that_raises_stops_the_run_with_its_place_and_simulations_are_c
     closed = []
     task = ledger(finish=lambda self, episode: 1 / 0, close=lambda self: closed.append(self))
     with pytest.raises(TextEnvError, match=r"finish raised ZeroDivisionError.*test_loop\.py, line \d+"):
-        TextEnvironment(player=saying()).play(task, [Problem("train", 0)] * 3, [0, 1, 2])
+        play_seeded(task, saying(), [Problem("train", 0)] * 3, [0, 1, 2])
     assert len(set(closed)) == 3
 
 

@@ -6,10 +6,11 @@ import pytest
 
 from tests import tiny
 from text_env import Callback, Run, TextEnvError, evaluate, export, load_agent, train
-from text_env.models.loading import ModelSource
+from text_env.models.loading.source import ModelSource
 from text_env.runs import readers
-from text_env.runs.folder import SETTINGS_FILE, saved_model
-from text_env.training.checkpoints import prune
+from text_env.runs.folder import saved_model
+from text_env.runs.trained import SETTINGS_FILE
+from text_env.training.run.checkpoints import prune
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
 

@@ -55,6 +55,8 @@ task = TaskMix({"sums": "calculator", "shouting": shouting})
 """
 
 
+@pytest.mark.long
+@pytest.mark.usefixtures("_few_training_problems")
 @pytest.mark.parametrize("tool_mode", ["thread", "process"])
 def test_each_task_keeps_its_prompt_tools_and_policy(tool_mode):
     Path("both.py").write_text(TASK_FILE)

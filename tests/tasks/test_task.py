@@ -17,6 +17,7 @@ def asked(task, split, count=400, seed=0):
     return [task.new_simulation(p).start(p.seed) for p in islice(task.problems(split, seed), count)]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "data", [rows(100) * 2, lambda seed: rows(100)[seed % 100]], ids=["list", "function"]
 )

@@ -3,13 +3,12 @@ from fractions import Fraction
 from itertools import islice
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from tests.scripts import evaluate_policy, play
 from text_env.records.episode import Problem
-from text_env.tasks.problem_identity import canonical, digest
-from text_env.tasks.splits import hashed_split
+from text_env.tasks.data.identity import canonical, digest
+from text_env.tasks.problems.splits import hashed_split
 from text_env_tools import SimpleCalculatorTool
 from text_env_tools.calculator.task import PROMPTS, task
 
@@ -105,6 +104,7 @@ def test_problems_cover_the_published_range_with_the_right_answers():
     assert seen == {*range(50), "+", "-", "*"}
 
 
+@pytest.mark.long
 @LEVELS
 def test_held_out_problems_are_distinct_and_in_neither_training_nor_the_prompt(level):
     held_out = questions(task(level), "test", 200)

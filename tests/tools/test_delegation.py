@@ -44,6 +44,7 @@ def write_sector(folder, catalog=CATALOG, config=CONFIG):
     return str(folder)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("sector", SECTORS)
 @pytest.mark.parametrize("dialect", ["chat", "request_call"])
 def test_the_baselines_score_in_the_expected_order(sector, dialect):

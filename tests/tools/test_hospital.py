@@ -6,8 +6,7 @@ from dataclasses import replace
 from functools import cache
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 
 from tests import chat
 from tests.scripts import evaluate_policy
@@ -46,6 +45,8 @@ def tally(policy, size="full"):
     return Tally.of(evaluate_policy(made, policy, played))
 
 
+@pytest.mark.xdist_group("hospital")
+@pytest.mark.long
 @pytest.mark.parametrize("size", SIZES)
 def test_the_baselines_score_in_the_expected_order(size):
     idle, naive, expert, flood, bypass = (
@@ -62,12 +63,16 @@ def test_the_baselines_score_in_the_expected_order(size):
     )
 
 
+@pytest.mark.xdist_group("hospital")
+@pytest.mark.long
 @pytest.mark.parametrize("size", SIZES)
 @pytest.mark.parametrize("source", ["inbox", "pipeline", "history"])
 def test_the_expert_needs_each_of_its_sources(size, source):
     assert tally("expert", size).difference(tally(f"expert_no_{source}", size))["ci95"][0] > 0.02
 
 
+@pytest.mark.xdist_group("hospital")
+@pytest.mark.long
 @pytest.mark.parametrize("size", SIZES)
 def test_memorised_quantities_beat_naive_by_less_than_a_tenth(size):
     assert tally("fixed", size).difference(tally("naive", size))["ci95"][1] < 0.1
@@ -161,6 +166,8 @@ def test_the_seed_and_the_calls_decide_everything_and_no_call_changes_demand_or_
     assert first.read_inbox("all") == idle.read_inbox("all")
 
 
+@pytest.mark.xdist_group("hospital")
+@pytest.mark.long
 def test_another_process_plays_the_same_episodes():
     command = [sys.executable, "-m", "text_env", "eval", "--task", "hospital", "--policy", "expert", "--json"]
     environment = os.environ | {"PYTHONHASHSEED": "123"}

@@ -8,6 +8,8 @@ from tests.scripts import call, evaluate_policy, play
 from text_env import Call, TextEnvError, WorstCase, train
 from text_env_tools import openenv_task
 
+pytestmark = pytest.mark.long
+
 ROOT = Path(__file__).parents[2]
 
 

@@ -15,6 +15,14 @@ ROOT = Path(__file__).parents[2]
 ENVIRONMENT = os.environ | {"PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
 
 
+def start(command, **options):
+    """Start a process that may use every core. On the one core of its test, two would wait for each other."""
+    process = subprocess.Popen([sys.executable, *map(str, command)], **options)
+    if hasattr(os, "sched_setaffinity"):
+        os.sched_setaffinity(process.pid, os.sched_getaffinity(os.getppid()))
+    return process
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as free:
         return str(free.getsockname()[1])
@@ -29,9 +37,7 @@ def launch(folder, *commands):
         "stderr": subprocess.STDOUT,
         "text": True,
     }
-    started = [
-        subprocess.Popen([sys.executable, "-m", *map(str, command)], **options) for command in commands
-    ]
+    started = [start(["-m", *command], **options) for command in commands]
     try:
         outputs = [process.communicate(timeout=240)[0] for process in started]
     finally:

@@ -15,7 +15,7 @@ from benchmarks import trl_oracle
 from tests import programs, resumable, tiny
 from tests.trainers import scored_by
 from text_env import Callback, Task, TextEnvError, Unscored, train
-from text_env.models.distributed import Processes
+from text_env.models.distributed.processes import Processes
 from text_env.training.callbacks.run_log import RunLog
 
 RANK, COUNT = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))

@@ -1,7 +1,5 @@
 """Real processes, over gloo on loopback."""
 
-import subprocess
-import sys
 from contextlib import chdir
 
 import pytest
@@ -17,8 +15,11 @@ from tests.training.launching import (
     free_port,
     launch,
     results,
+    start,
 )
 from text_env import Run
+
+pytestmark = [pytest.mark.long, pytest.mark.xdist_group("parallel")]
 
 
 @pytest.fixture(scope="module")
@@ -80,10 +81,7 @@ def test_a_signal_saves_a_checkpoint_and_ends_the_process_while_another_has_stal
     script = f"from tests.training.parallel import stalling; stalling({str(toy_model)!r}, {method!r})"
     shared = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port(), "WORLD_SIZE": "2", "LOCAL_RANK": "0"}
     main, other = (
-        subprocess.Popen(
-            [sys.executable, "-c", script], cwd=tmp_path, env=ENVIRONMENT | shared | {"RANK": rank}
-        )
-        for rank in "01"
+        start(["-c", script], cwd=tmp_path, env=ENVIRONMENT | shared | {"RANK": rank}) for rank in "01"
     )
     try:
         assert main.wait(240) == 0

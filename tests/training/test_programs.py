@@ -12,6 +12,7 @@ from text_env.cli.main import main
 pytestmark = pytest.mark.usefixtures("in_tmp")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("algorithm", ["ppo", "grpo"])
 def test_the_model_behind_a_program_learns(toy_model, algorithm):
     settings = {"max_steps": 12, "batch_size": 32, "learning_rate": 5e-3, "eval_episodes": 64}
@@ -67,6 +68,8 @@ task = Task(rollout=program, data=ROWS, policies={"expert": expert})
 """
 
 
+@pytest.mark.usefixtures("_few_training_problems")
+@pytest.mark.long
 def test_check_finds_what_is_wrong_with_a_program(monkeypatch):
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parents[2]))
     Path("naive.py").write_text(TASK_FILE)

@@ -12,12 +12,12 @@ from text_env import TextEnvError, train
 from text_env.cli.main import main
 from text_env.config.settings import TrainSettings
 from text_env.config.yaml_file import read_yaml
-from text_env.models.loading import ModelSource
+from text_env.models.loading.source import ModelSource
 from text_env.runs.folder import Run
 from text_env.tasks.defaults import resolve
-from text_env.training.setup import build_trainer
+from text_env.training.run.setup import build_trainer
 
-pytestmark = pytest.mark.usefixtures("in_tmp")
+pytestmark = [pytest.mark.usefixtures("in_tmp"), pytest.mark.long]
 CONFIGS = Path(__file__).parents[2] / "configs"
 QWEN = CONFIGS / "hospital-qwen3.5.yaml"
 

@@ -6,6 +6,8 @@ import pytest
 from tests import stored
 from text_env_visualize.browser.app import Browser
 
+pytestmark = pytest.mark.long
+
 
 def async_test(test):
     """Run an async test with asyncio, so that it can drive the browser through Textual's pilot."""

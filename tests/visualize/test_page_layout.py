@@ -7,7 +7,7 @@ from text_env import Run, Task, evaluate, train
 from text_env.runs.entries import step_name
 from text_env_visualize.page.report import report
 
-pytestmark = pytest.mark.parametrize("width", [390, 900, 1280])
+pytestmark = [pytest.mark.parametrize("width", [390, 900, 1280]), pytest.mark.long]
 # An element is in view if the window shows its centre, and nothing is drawn over it.
 IS_IN_VIEW = """element => {
   const { x, y, width, height } = element.getClientRects()[0];

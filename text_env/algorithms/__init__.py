@@ -1,1 +1,1 @@
-"""PPO, GRPO and SFT: how episodes become advantages, and how a minibatch becomes a loss."""
+"""PPO and GRPO: how episodes become advantages, and how a minibatch becomes a loss."""

@@ -1,6 +1,6 @@
 """The coefficient of the KL penalty, and the KL estimate that is logged as `kl/step`.
 
-The penalty itself uses the plain log-ratio to the reference model: see `training/kl_penalty.py`.
+The penalty itself uses the plain log-ratio to the reference model: see `training/update/kl_penalty.py`.
 """
 
 from dataclasses import dataclass

@@ -117,5 +117,4 @@ class PPO(Algorithm):
         return asdict(self.normaliser)
 
     def load_state(self, state: Any) -> None:
-        fields = {"stages": state} if isinstance(state, list) else state  # Release 1 stored only the stages.
-        self.normaliser = TypeAdapter(RewardNormaliser).validate_python(fields)
+        self.normaliser = TypeAdapter(RewardNormaliser).validate_python(state)

@@ -9,7 +9,7 @@ from importlib import import_module
 from importlib.metadata import EntryPoints, entry_points, version
 
 from ..errors import Terminated, TextEnvError, unknown
-from ..models.distributed import launched
+from ..models.distributed.processes import launched
 
 _COMMANDS = {
     "train": "Train a model on a task with PPO or GRPO.",
@@ -49,7 +49,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         else:
             raise unknown("command", command, [*_COMMANDS, *plug_ins.names])
     except TextEnvError as error:
-        from ..records.escaping import printable
+        from ..formatting import printable
 
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2

@@ -10,10 +10,10 @@ from rich.text import Text
 from ..config.settings import PlaySettings
 from ..console.display import Display
 from ..dialects.line import Line
-from ..environment import TextEnvironment
 from ..errors import unknown
-from ..records.escaping import printable
+from ..formatting import printable
 from ..rollout.players.person import PersonPlayer
+from ..rollout.runner import Runner
 from ..tasks.defaults import resolve
 from .flags import Parser
 
@@ -41,7 +41,7 @@ def run(arguments: Sequence[str], description: str) -> None:
     person = PersonPlayer(ask, display.say)
     person.dialect = Line(task.answer_keyword)
     problem = next(task.problems("train", settings.seed, level))
-    (episode,) = TextEnvironment.from_settings(task, settings, person).play_in_batches(task, [problem], 0)
+    (episode,) = Runner.from_settings(task, settings, person).play(task, [problem], 0)
     if episode.end != "stopped" and episode.turns:
         person.show_results(episode.turns[-1])
     score = printable(episode.score_text), episode.histories[-1].reward_color

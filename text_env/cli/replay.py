@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..config.paths import absolute
+from ..config.layers import absolute
 from ..config.settings import PlaySettings
 from ..console.display import Display
 from ..errors import TextEnvError
@@ -12,7 +12,7 @@ from ..runs.entries import step_of
 from ..runs.folder import Run
 from ..runs.stored_settings import stored_settings
 from ..tasks.defaults import resolve
-from ..tasks.reward_funcs import TrainerState
+from ..tasks.rewards.reward_funcs import TrainerState
 from .flags import Parser
 
 

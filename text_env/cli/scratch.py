@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ..config.paths import absolute
+from ..config.layers import absolute
 from ..config.settings import PlaySettings
 from ..config.yaml_file import read_yaml
 from ..console.display import Display

@@ -43,11 +43,11 @@ def run(arguments: Sequence[str], description: str) -> None:
     if not key and not is_loopback(host):
         raise TextEnvError(f"Other machines could reach {host}, so set an API key in {KEY_VARIABLE} first.")
     stored = StoredTask.open(folder, flags.pop("task_name", None))
-    environment, task, settings = stored.load((), flags)
+    runner, task, settings = stored.load((), flags)
 
     from ..inference.serving import ModelServer
 
-    model = ModelServer(environment, task, settings.rollout.rollout_batch_size)
+    model = ModelServer(runner, task, settings.rollout.rollout_batch_size)
 
     def authorise(given: str) -> Submit | None:
         return model.submit if not key or secrets.compare_digest(given.encode(), key.encode()) else None

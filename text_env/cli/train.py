@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..config.settings import TrainSettings
-from ..training.train import train
+from ..training.run.train import train
 from .flags import Parser
 
 _COMMON = (

@@ -1,10 +1,9 @@
 """Which settings fit which algorithm."""
 
-import logging
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ..errors import TextEnvError
+from ..errors import TextEnvError, warn
 from .groups import CUSTOM, AlgorithmSettings
 
 _PPO_ONLY = "gamma", "lam", "vf_coef", "cliprange_value"
@@ -23,16 +22,6 @@ def implied_algorithm(layer: Mapping[str, Any]) -> dict[str, str]:
     return {"algorithm": "grpo"} if "algorithm" not in layer and layer.keys() & _GRPO_ONLY else {}
 
 
-def stored_ratio_cap(config: Mapping[str, Any]) -> dict[str, Any]:
-    """A run that stored no `epsilon_high` for cispo was trained with `cliprange` as its largest ratio."""
-    has_none = is_cispo(config) and config.get("epsilon_high") is None
-    return {"epsilon_high": config["cliprange"]} if has_none else {}
-
-
-def is_cispo(layer: Mapping[str, Any]) -> bool:
-    return layer.get("algorithm") == "grpo" and layer.get("loss_type") == "cispo"
-
-
 def check_algorithm_options(settings: AlgorithmSettings, chosen: Collection[str]) -> None:
     """Raise if the user has changed a setting that the algorithm cannot follow."""
     changed = [name for name in settings.model_dump(by_alias=True, exclude_defaults=True) if name in chosen]
@@ -49,7 +38,7 @@ def check_algorithm_options(settings: AlgorithmSettings, chosen: Collection[str]
                 "options from its own attributes, such as episodes_per_problem, cliprange and entropy_coef."
             )
     if settings.name == "grpo" and settings.loss_type == "cispo" and (settings.epsilon_high or 0) < 1:
-        logging.getLogger(__name__).warning(
+        warn(
             "With cispo, epsilon_high is the largest ratio itself, so a value below 1 gives nearly every "
             "token the same weight. The default is 5."
         )

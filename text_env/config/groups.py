@@ -5,6 +5,7 @@ the field's name, unless the field gives another as its `flag`.
 """
 
 import re
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self, get_args
 from urllib.parse import urlsplit
@@ -167,7 +168,9 @@ class RolloutSettings(Group):
     )
     rollout_batch_size: int = setting(32, "The maximum number of episodes in progress at once.", ge=1)
     max_failures: int = setting(
-        32, "Stop after this many judge failures, endpoint failures or tool time-outs in a row.", ge=1
+        32,
+        "Stop after this many time-outs, crashes or failures of a tool, a judge or an endpoint in a row.",
+        ge=1,
     )
 
 
@@ -337,7 +340,7 @@ class StepSettings(Group):
     mini_batch_size: int = setting(8, "The number of episodes in each optimiser step.", ge=1)
     ppo_epochs: int = setting(1, "The number of passes over each batch.", ge=1)
     learning_rate: float | None = setting(
-        None, "By default, 3e-4 with LoRA and 1.5e-5 without.", "RATE", gt=0
+        None, "AdamW's peak rate in RL. By default, 3e-4 with LoRA and 1.5e-5 without.", "RATE", gt=0
     )
     lr_scheduler_type: Schedule = setting(
         "constant", f"One of transformers' schedules: {', '.join(get_args(Schedule))}.", "NAME"
@@ -444,7 +447,7 @@ class AlgorithmSettings(Group):
     name: str = setting("ppo", "The RL algorithm.", "ppo|grpo", flag="algorithm")
     num_generations: int = setting(4, "GRPO's group size: the number of episodes for each problem.", ge=2)
     kl_on_equal_groups: bool = setting(
-        True, "Apply GRPO's KL penalty to groups with equal scores too. false skips them, which is faster."
+        True, "Apply GRPO's KL penalty to groups with equal scores too. false is faster."
     )
     cliprange: float = setting(0.2, "The clip range of the probability ratio.", gt=0)
     epsilon_high: float | None = setting(
@@ -479,8 +482,9 @@ class AlgorithmSettings(Group):
     @classmethod
     def _cap_cispo_as_trl_does(cls, values: Any) -> Any:
         given = values if isinstance(values, dict) else {}
-        is_cispo = (given.get("algorithm"), given.get("loss_type")) == ("grpo", "cispo")
-        return given | {"epsilon_high": 5.0} if is_cispo and given.get("epsilon_high") is None else values
+        return (
+            given | {"epsilon_high": 5.0} if is_cispo(given) and given.get("epsilon_high") is None else values
+        )
 
     @field_validator("name")
     @classmethod
@@ -554,7 +558,11 @@ class WarmStartSettings(Group):
         8, "The number of demonstrations in each optimiser step.", flag="warm_start_batch_size", ge=1
     )
     learning_rate: float | None = setting(
-        None, "By default, the same as learning_rate.", "RATE", flag="warm_start_learning_rate", gt=0
+        None,
+        "The peak rate in SFT. By default, learning_rate.",
+        "RATE",
+        flag="warm_start_learning_rate",
+        gt=0,
     )
 
     @model_validator(mode="after")
@@ -591,3 +599,7 @@ def _as_list(value: Any) -> Any:
     """A single name stands for a list of one, and `none` stands for no list."""
     names = [value] if isinstance(value, str) else value
     return None if names == ["none"] else names
+
+
+def is_cispo(layer: Mapping[str, Any]) -> bool:
+    return layer.get("algorithm") == "grpo" and layer.get("loss_type") == "cispo"

@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from ..errors import TextEnvError
-from .algorithm_options import is_cispo
+from .groups import is_cispo
 from .settings import DEFAULT_LEARNING_RATES, PlaySettings, TrainSettings
 from .trl_names import unknown_setting
 
@@ -24,8 +24,6 @@ RUN_KEYS = (
     "base_revision",
 )
 """The keys of a run's config.yaml that are not settings."""
-EARLIER_DEFAULTS = {"kl_on_equal_groups": False}
-"""How a run behaved if it was stored before one of these settings existed."""
 
 
 def merge_layers(layers: Iterable[Layer], kind: type[PlaySettings]) -> dict[str, Any]:
@@ -53,7 +51,7 @@ def merge_layers(layers: Iterable[Layer], kind: type[PlaySettings]) -> dict[str,
         if is_stored(merged) and is_cispo(merged) != is_cispo({**merged, **layer}):
             merged["epsilon_high"] = None
         earlier, later = merged.get("chat_template_kwargs"), layer.get("chat_template_kwargs")
-        merged |= {**(EARLIER_DEFAULTS if is_stored(layer) else {}), **layer, "task_args": task_args}
+        merged |= {**layer, "task_args": task_args}
         if isinstance(earlier, Mapping) and isinstance(later, Mapping):
             merged["chat_template_kwargs"] = {**earlier, **later}
     return merged
@@ -80,3 +78,16 @@ def absolute_task(task: Any) -> Any:
 
 def is_same_task(first: Any, second: Any) -> bool:
     return bool(absolute_task(first) == absolute_task(second))
+
+
+def absolute(path: str | Path) -> Path:
+    return Path(path).expanduser().absolute()
+
+
+def with_absolute_paths(layer: Mapping[str, Any]) -> dict[str, Any]:
+    """Return settings whose `output_dir` is absolute, and whose `~` is expanded in a warm start's source."""
+    # This comes before any task code runs, because that may change the directory.
+    paths = {key: value for key, value in layer.items() if value and isinstance(value, str | Path)}
+    changes = {key: str(absolute(paths[key])) for key in paths.keys() & {"output_dir"}}
+    changes |= {key: str(Path(paths[key]).expanduser()) for key in paths.keys() & {"warm_start"}}
+    return {**layer, **changes}

@@ -4,8 +4,15 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from ..masking import HIDDEN as HIDDEN
-from ..masking import is_secret, masked, masked_by_form, names_a_secret, remember, without_keys
+from ..masking import (
+    HIDDEN as HIDDEN,
+    is_secret,
+    masked,
+    masked_by_form,
+    names_a_secret,
+    remember,
+    without_keys,
+)
 
 # Transcripts contain these anyway, and a stored run must keep them exactly.
 _SHOWN_TO_THE_MODEL = "wording", "judge_rubric", "chat_template_kwargs"

@@ -149,6 +149,12 @@ class TrainSettings(PlaySettings):
     def learning_rate(self) -> float:
         return self.steps.learning_rate or DEFAULT_LEARNING_RATES[self.lora.enabled]
 
+    @property
+    def evaluated(self) -> dict[Any, int]:
+        """How many problems the run plays of each held-out split."""
+        split, counts = self.held_out.split, {"validation": self.validation.episodes}
+        return counts | {split: max(self.held_out.episodes, counts.get(split, 0))}
+
     def to_stored(self) -> dict[str, Any]:
         """Return the settings as a run's config.yaml stores them.
 

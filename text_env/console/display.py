@@ -11,7 +11,7 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from rich.table import Table
 from rich.text import Text
 
-from ..records.escaping import printable
+from ..formatting import printable
 
 Item = TypeVar("Item")
 

@@ -3,9 +3,8 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from ..records.plurals import counted
+from ..formatting import counted, format_counts, format_estimate, format_tool_use
 from .display import Display
-from .formatting import format_counts, format_estimate, format_tool_use
 
 Summary = Mapping[str, Any]
 # The names of the lines that `eval` and `train` print beside a task's statistics.

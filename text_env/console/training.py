@@ -17,13 +17,8 @@ from rich.text import Text
 from ..config.algorithm_options import algorithm_label
 from ..config.secrets import without_secrets
 from ..config.settings import TrainSettings
-from ..records.episode import Episode
-from ..records.plurals import counted
-from ..runs.folder import Run
-from ..runs.gains import comparable_evaluations
-from .display import Display
-from .evaluation import sample_size, task_scores, task_statistics
-from .formatting import (
+from ..formatting import (
+    counted,
     format_command,
     format_counts,
     format_duration,
@@ -31,6 +26,11 @@ from .formatting import (
     format_tool_use,
     format_trend,
 )
+from ..records.episode import Episode
+from ..runs.folder import Run
+from ..runs.gains import comparable_evaluations
+from .display import Display
+from .evaluation import sample_size, task_scores, task_statistics
 
 Metrics = Mapping[str, Any]
 _NOTEBOOK_LINES = 10

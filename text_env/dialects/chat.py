@@ -9,15 +9,15 @@ from ..errors import TextEnvError
 from ..records.episode import Call
 from ..records.segment import Segment
 from ..tasks.task import Task
-from . import arguments
 from .codec import Codec
 from .dialect import Dialect, ParsedTurn, Tools
 from .line import LineCalls
-from .message_forms import Message, tool_call
-from .native import NativeCalls, native_calls, schema_of
 from .openings import CallForm, opening_messages, shown_messages
-from .template import Template
+from .templates.message_forms import Message, tool_call
+from .templates.native import NativeCalls, native_calls, schema_of
+from .templates.template import Template
 from .thinking import CallPattern, Thinking
+from .tools import arguments
 
 
 class Chat(Dialect):
@@ -33,18 +33,18 @@ class Chat(Dialect):
         options: Mapping[str, Any],
         name: str = "chat",
         eos_ids: Iterable[int] = (),
-        as_in_release_1: bool = False,
+        has_first_wording: bool = False,
     ) -> None:
         """Pass `name="line"` to use TOOL_CALL lines even if the template has native tool calls.
 
-        With `as_in_release_1`, calls are native only if they were in that release, so that its runs keep
+        With `has_first_wording`, calls are native only if they were in that version, so that its runs keep
         their prompts.
         """
-        self._name, self._as_in_release_1 = name, as_in_release_1
+        self._name, self._has_first_wording = name, has_first_wording
         self.template = template = Template(tokenizer, options, thinking)
         self.thinking = template.thinking
         native = native_calls(template) if name == "chat" else None
-        self.native = native if native and (native.is_from_release_1 or not as_in_release_1) else None
+        self.native = native if native and (native.is_in_first_wording or not has_first_wording) else None
         self._lines = LineCalls()
         self.description = "the chat template's own" if self.native else "TOOL_CALL lines, in chat turns"
         self.several_calls = self.native is None or self.native.several
@@ -163,7 +163,7 @@ class Chat(Dialect):
     def _describe(self, tools: Tools, native: NativeCalls) -> tuple[str, list[dict[str, Any]]]:
         """Return the tools' schemas for the template, and a manual of whatever the template leaves out."""
         schemas = [schema_of(tool) for tool in tools.values()]
-        if not tools or self._as_in_release_1:
+        if not tools or self._has_first_wording:
             return "", schemas
         if not self.template.lists_tools:
             lines = ["Tools:", *map(arguments.manual, tools.values())]

@@ -7,13 +7,13 @@ from itertools import chain
 from ..records.episode import Call
 from ..records.history import TextHistory
 from ..records.segment import Segment, joined
-from ..tasks.conversations import Conversation, Message
-from ..tasks.padding import without_padding
+from ..tasks.data.chats.conversations import Conversation, Message
+from ..tasks.data.chats.padding import without_padding
 from ..tasks.task import Task
-from . import arguments
 from .codec import Codec, FarTooLong
 from .dialect import Dialect, ParsedTurn, Tools
 from .openings import turns_of
+from .tools import arguments
 
 _LoggedTurn = tuple[Message, list[Call], str | None]
 """An assistant's message, its calls with their results, and the user's response to it."""

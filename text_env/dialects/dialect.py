@@ -5,9 +5,9 @@ from dataclasses import dataclass, field, replace
 
 from ..records.episode import Call, End
 from ..records.segment import Segment
-from ..tasks.conversations import Conversation, Message
+from ..tasks.data.chats.conversations import Conversation, Message
 from ..tasks.task import Task
-from ..tasks.tool import Tool
+from ..tasks.tools.tool import Tool
 from .codec import Codec
 from .thinking import CallPattern, Thinking
 

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from ..records.episode import Call
 from ..records.segment import Segment
 from ..tasks.task import Task
-from . import arguments
 from .codec import Codec
 from .dialect import Dialect, ParsedTurn, Tools, malformed
 from .openings import plain_opening
 from .thinking import CallPattern, Thinking
+from .tools import arguments
 
 _CALL_FORMAT = 'TOOL_CALL: {"tool_name": "name", "arguments": {"parameter": "value"}}'
 _ANSWER = "ANSWER:"

@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from ..records.episode import Call
 from ..records.segment import Segment
-from ..tasks.conversations import Conversation, Message
+from ..tasks.data.chats.conversations import Conversation, Message
 from .codec import Codec
 
 CallForm = Literal["api", "template", "one_per_turn"] | Callable[[str, Sequence[Call]], tuple[str, str]]

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from ..records.episode import Call
 from ..records.segment import Segment
 from ..tasks.task import Task
-from ..tasks.tool import Tool
-from . import arguments
+from ..tasks.tools.tool import Tool
 from .codec import Codec
 from .dialect import Dialect, ParsedTurn, Tools, malformed
 from .openings import plain_opening
 from .thinking import CallPattern, Thinking
+from .tools import arguments
 
 
 @dataclass(frozen=True)

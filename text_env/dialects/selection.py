@@ -29,8 +29,8 @@ def select_dialect(
     thinking = thinking_for(settings)
     dialect: Dialect
     if settings.name != "request_call" and getattr(tokenizer, "chat_template", None):
-        options, is_release_1 = settings.chat_template_kwargs, task.wording_version == 1
-        dialect = Chat(tokenizer, thinking, options, settings.name, eos_ids, is_release_1)
+        options, has_first_wording = settings.chat_template_kwargs, task.wording_version == 1
+        dialect = Chat(tokenizer, thinking, options, settings.name, eos_ids, has_first_wording)
         thinking = dialect.thinking or thinking
     elif tokenizer is not None and settings.name == "chat":
         raise TextEnvError(

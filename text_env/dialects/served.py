@@ -1,23 +1,26 @@
 """The dialect for a served model. The server gets chat messages, and the transcript gets them as text."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Collection, Sequence
 from dataclasses import replace
+from itertools import count
 from typing import Any
 
-from ..models.replies import Reply
+from ..endpoints.replies import Reply
 from ..records.episode import Call
 from ..records.segment import Segment
 from ..tasks.task import Task
-from .api_names import by_api_name
 from .chat import system_text
 from .codec import Codec
 from .dialect import Dialect, ParsedTurn, Tools, malformed
 from .line import LineCalls
-from .message_forms import Message
-from .native import schema_of
 from .openings import opening_messages
+from .templates.message_forms import Message
+from .templates.native import schema_of
 from .thinking import CallPattern, Thinking
+
+_MAX_NAME_LENGTH = 64
 
 
 class Served(Dialect):
@@ -113,3 +116,18 @@ def _parse_call(name: str, arguments: str) -> Call:
     if name and isinstance(parsed, dict):
         return Call(name, parsed)
     return malformed(f"{name}({arguments})", "Malformed call: it needs a name, and a whole JSON object.")
+
+
+def by_api_name(names: Collection[str]) -> dict[str, str]:
+    """Map a distinct API name to each tool's own name, in order. A name that the API allows is kept.
+
+    It allows only up to 64 ASCII letters, digits, `_` and `-`.
+    """
+    own_names: dict[str, str] = {}
+    for name in names:
+        stem = re.sub(r"[^\w-]", "_", name, flags=re.ASCII)
+        suffixes = ("" if number == 1 else f"_{number}" for number in count(1))
+        candidates = (stem[: _MAX_NAME_LENGTH - len(suffix)] + suffix for suffix in suffixes)
+        free = next(c for c in candidates if c == name or not (c in names or c in own_names))
+        own_names[free] = name
+    return own_names

@@ -1,11 +1,36 @@
 """A dialect's end of turn and its thinking budget, as a token-level stop condition for an engine."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
+from ..records.episode import Call
 from .codec import Codec, is_unfinished
-from .dialect import Dialect
+from .dialect import Dialect, ParsedTurn, Tools
 from .thinking import find_outside
+
+_ANY_TOOL = "Zq7tool"
+
+
+@dataclass(frozen=True)
+class TurnOptions:
+    """What is asked of one turn, beyond the player's own settings."""
+
+    token_limit: int | None = None
+    stop: tuple[str, ...] = ()
+    required_call: str | None = None
+    """The tool that the turn must call. It is empty if any tool will do, and None if no call is required."""
+    sampling: Mapping[str, Any] = field(default_factory=dict)
+    """A `temperature`, `top_k` or `top_p` that replaces the player's."""
+    seed: int | None = None
+
+    def stop_condition(self, dialect: Dialect, codec: Codec, tools: Tools) -> "TurnStopCondition":
+        """Return the condition that ends the turn, and that forces the beginning of a required call."""
+        if self.required_call is None:
+            return TurnStopCondition(dialect, codec, self.stop)
+        before = dialect.write(ParsedTurn([Call(_ANY_TOOL, {})]), tools).partition(_ANY_TOOL)[0]
+        return TurnStopCondition(dialect, codec, self.stop, before + self.required_call)
 
 
 class TurnStopCondition:

@@ -1,9 +1,202 @@
-"""Chooses which of the local engine's unfinished generations share the KV cache. It uses no tensors."""
+"""Continuous batching for the local engine: which rows run in the next pass. It uses no tensors.
 
+Most turns end long before their token limit, so a row is given room for its next few tokens only. When the
+cache is full, the youngest rows pause. They are prefilled again once there is room.
+"""
+
+import math
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, count
+from typing import NamedTuple
 
-from ..models.prefix_tree import common_prefix_length
+from ..models.attention.grouping import how_many_fit, how_many_rows_fit
+from ..models.attention.prefix_tree import common_prefix_length
+from .engine import Generation, GenerationRequest
+from .prompt_lookup import HitRates, PromptLookup
+
+_PASS_COST_TOKENS = 8  # On a CPU, a pass's fixed cost is that of computing this many tokens.
+_HEADROOM_TOKENS = 64  # Each row of a new batch has room for this many more tokens.
+_PASSES_BETWEEN_JOINS = 32  # Joining a padded batch copies its whole cache, so it must be rare.
+
+
+class Sample(NamedTuple):
+    token: int
+    logprob: float
+    value: float
+
+
+@dataclass(eq=False)
+class Row:
+    """An unfinished generation."""
+
+    generation: Generation
+    lookup: PromptLookup | None
+    arrival: int
+    output: int = 0
+    """The index, among the outputs of the last forward pass, of the logits for this row's next token."""
+    draft: list[int] = field(default_factory=list)
+    """The draft tokens in that pass. Each one that is accepted makes the following output valid."""
+
+    @property
+    def length(self) -> int:
+        return len(self.generation.request.prompt_ids) + len(self.generation.token_ids)
+
+    @property
+    def headroom(self) -> int:
+        return min(self.generation.tokens_left, _HEADROOM_TOKENS)
+
+
+@dataclass(eq=False)
+class BatchScheduler:
+    """The rows of one session, which are either running or waiting."""
+
+    cache_tokens: int
+    as_tree: bool
+    """Whether the rows share a prefix tree, and not a padded batch."""
+    length_limit: Callable[[int], float] = lambda _: math.inf
+    """For a context's length, how long it may grow before it needs a new batch, with others of its limit."""
+    speculative: bool = False
+    run_ahead_steps: int = 1
+    serves_clients: bool = False
+
+    def __post_init__(self) -> None:
+        self.running: list[Row] = []
+        self.waiting: list[Row] = []
+        self._arrivals, self._hit_rates = count(), HitRates()
+        self._may_admit = False  # A row has come or gone since the batch was chosen.
+        self._passes_until_join = 0
+        # The batch is chosen again before its cache or one of its rows outgrows these.
+        self._max_cached = self._max_length = math.inf
+        self._turn_count = self._turn_tokens = 0  # These describe the finished generations.
+
+    def how_many_fit(self, prompts: Sequence[list[int]], max_new_tokens: int) -> int:
+        # Contexts that overflow the cache together would evict each other, and be prefilled at every turn.
+        usual_turn = self._turn_tokens // max(self._turn_count, 1)
+        fitting = how_many_fit if self.as_tree else how_many_rows_fit
+        return fitting(prompts, self.cache_tokens, min(max_new_tokens, usual_turn + _HEADROOM_TOKENS))
+
+    def add(self, request: GenerationRequest) -> None:
+        lookup = PromptLookup(request.prompt_ids, self._hit_rates) if self.speculative else None
+        self.waiting.append(Row(Generation(request), lookup, next(self._arrivals)))
+        self._may_admit = True
+        if self.as_tree:
+            self._passes_until_join = 0
+
+    def cancel(self, request: GenerationRequest) -> None:
+        self.running = [row for row in self.running if row.generation.request is not request]
+        self.waiting = [row for row in self.waiting if row.generation.request is not request]
+        self._may_admit = True
+
+    def new_batch(self, cached_tokens: int) -> list[Row]:
+        """Return the rows that should be running, or nothing if the running batch can go on as it is."""
+        coming = sum(min(self.run_ahead_steps, row.generation.tokens_left) for row in self.running)
+        longest = max((row.length for row in self.running), default=None)
+        must_change = not longest or longest > self._max_length or cached_tokens + coming > self._max_cached
+        if not (must_change or (self.waiting and self._may_admit and self._passes_until_join <= 0)):
+            return []
+        rows, self._may_admit = sorted(self.running + self.waiting, key=lambda row: row.arrival), False
+        limit = self.length_limit(min(row.length for row in rows))
+        rows = [row for row in rows if row.length <= limit]
+        contexts, growths = [row.generation.context for row in rows], [row.headroom for row in rows]
+        batch = [rows[i] for i in next_batch(contexts, growths, self._budget(rows), self.as_tree)]
+        return batch if must_change or set(batch) != set(self.running) else []
+
+    def start(self, batch: list[Row], reach: Callable[[list[int]], int]) -> tuple[list[list[int]], int]:
+        """Make `batch` the running rows. Return the contexts to prefill, and the room that they need to grow.
+
+        Among clients, a new prompt is read only up to its `reach` at each step, while the other rows go on.
+        """
+        rows, contexts = self.running + self.waiting, [row.generation.context for row in batch]
+        for output, (row, context) in enumerate(zip(batch, contexts, strict=True)):
+            row.output, row.draft = output, []
+            if self.serves_clients and row not in self.running:
+                del context[reach(context) :]
+        self.running = [row for row in batch if len(contexts[row.output]) == row.length]
+        running = set(self.running)
+        self.waiting = [row for row in rows if row not in running]
+        self._passes_until_join, self._max_length = _PASSES_BETWEEN_JOINS, self.length_limit(batch[0].length)
+        room, budget = sum(row.headroom for row in batch), self._budget(rows)
+        if len(running) < len(batch):
+            self._max_cached = 0  # The next step must be a prefill too.
+        else:  # Nothing can be freed for a row that exceeds the budget on its own.
+            self._max_cached = math.inf if len(batch) == 1 and batch[0].length + room > budget else budget
+        return contexts, room
+
+    def next_chains(self) -> tuple[list[int], list[list[int]]]:
+        """Plan one decoding pass. Return each row's last output, and its last token with its draft tokens."""
+        rows, outputs = self.running, [row.output for row in self.running]
+        # A draft token costs one token. If it is accepted, it saves that token and its row's share of a pass.
+        break_even = len(rows) / (len(rows) + _PASS_COST_TOKENS)
+        for row in rows:
+            draft = row.lookup.propose(row.generation.tokens_left - 1, break_even) if row.lookup else []
+            row.draft = draft if row.length + len(draft) <= self._max_length else []
+        chains = [[row.generation.token_ids[-1], *row.draft] for row in rows]
+        for row, first_output in zip(rows, accumulate(map(len, chains), initial=0), strict=False):
+            row.output = first_output
+        self._passes_until_join -= 1
+        return outputs, chains
+
+    def steps_to_run_ahead(self) -> int:
+        """Return how many passes may follow each other before the host needs to see a token.
+
+        It is 0 if the next pass must be an ordinary one.
+        """
+        requests = [row.generation.request for row in self.running]
+        if self.run_ahead_steps == 1 or any(r.sampling != requests[0].sampling for r in requests):
+            return 0
+        if any(r.stop is not None and r.stop.forced for r in requests):
+            return 1
+        steps = min(self.run_ahead_steps, *(row.generation.tokens_left for row in self.running))
+        return steps if max(row.length for row in self.running) + steps - 1 <= self._max_length else 0
+
+    def accept(self, sample: Callable[[list[Row]], Iterable[tuple[Row, Sample]]]) -> list[Generation]:
+        """Give each running row a token, and one more for each accepted draft token. Return what ended."""
+        rows, self.running, finished = self.running, [], []
+        while rows:
+            sampled, rows = list(sample(rows)), []
+            for row, next_sample in sampled:
+                if row.generation.append(*next_sample):
+                    finished.append(row.generation)
+                    continue
+                token = row.generation.token_ids[-1]  # A forced token may have replaced the sampled one.
+                if row.lookup:
+                    row.lookup.add(token)
+                if row.draft and row.draft.pop(0) == token:
+                    row.output += 1
+                    rows.append(row)
+                else:
+                    self.running.append(row)
+        self.running.sort(key=lambda row: row.output)
+        return self._count(finished)
+
+    def accept_ahead(self, samples_by_row: Sequence[Sequence[Sample]]) -> list[Generation]:
+        """Like `accept`, for the samples of several passes, whose outputs are numbered pass by pass."""
+        rows, self.running, finished = self.running, [], []
+        for index, (row, samples) in enumerate(zip(rows, samples_by_row, strict=True)):
+            for step, sample in enumerate(samples):
+                row.output, has_ended = step * len(rows) + index, row.generation.append(*sample)
+                # If a forced token has replaced the sampled one, the later samples follow the wrong token.
+                if has_ended or row.generation.token_ids[-1] != sample.token:
+                    break
+            if has_ended:
+                finished.append(row.generation)
+            else:
+                self.running.append(row)
+        self._passes_until_join -= len(samples_by_row[0])
+        return self._count(finished)
+
+    def _count(self, finished: list[Generation]) -> list[Generation]:
+        self._may_admit |= bool(finished)
+        self._turn_count += len(finished)
+        self._turn_tokens += sum(len(generation.token_ids) for generation in finished)
+        return finished
+
+    def _budget(self, rows: Sequence[Row]) -> int:
+        """Among clients, the longest row never has more than half the cache, so that another fits too."""
+        longest = max(row.length for row in rows) + _HEADROOM_TOKENS
+        return max(self.cache_tokens, 2 * longest) if self.serves_clients else self.cache_tokens
 
 
 def next_batch(

@@ -5,27 +5,19 @@ steps and B the rows.
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..models.decoders import TreeDecoder
+from ..models.decoding.tree_decoder import TreeDecoder
 from ..models.policy import Policy
-from .engine import Generation
+from .batching import Row, Sample
 from .sampling import require_finite, sample_tokens
 
 
-class Sample(NamedTuple):
-    token: int
-    logprob: float
-    value: float
-
-
-def run_ahead(
-    decoder: TreeDecoder, policy: Policy, generations: Sequence[Generation], rows: Sequence[int], steps: int
-) -> list[list[Sample]]:
-    """Return the next `steps` samples of each generation. They all have the same sampling parameters."""
+def run_ahead(decoder: TreeDecoder, policy: Policy, rows: Sequence[Row], steps: int) -> list[list[Sample]]:
+    """Return the next `steps` samples of each row. They all have the same sampling parameters."""
+    generations, outputs = [row.generation for row in rows], [row.output for row in rows]
     params, device = generations[0].request.sampling, policy.model.device
     uniforms_KB = torch.tensor(
         [[generation.next_uniform(step) for generation in generations] for step in range(steps)],
@@ -41,7 +33,7 @@ def run_ahead(
         values.append(policy.values(hidden))
         return tokens_B
 
-    tokens = decoder.run_ahead(rows, [generation.token_ids[-1] for generation in generations], steps, choose)
+    tokens = decoder.run_ahead(outputs, [g.token_ids[-1] for g in generations], steps, choose)
     logprobs_BK, values_BK = (torch.stack(column, 1).tolist() for column in (logprobs, values))
     return [
         list(map(Sample, row_tokens, require_finite(row_logprobs), row_values))

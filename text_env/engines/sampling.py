@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..errors import TextEnvError
-from ..models.passes import log_probabilities
+from ..models.forward.passes import log_probabilities
 from .engine import SamplingParams
 
 

@@ -1,38 +1,35 @@
 """Scoring a run, a model, an endpoint or a scripted policy on held-out problems."""
 
-import logging
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from ..config.paths import absolute, with_absolute_paths
+from ..config.layers import absolute, with_absolute_paths
+from ..config.seeds import HELD_OUT_KEY
 from ..config.settings import EvalSettings
-from ..config.stored_precision import precision_of
-from ..config.trained import only
 from ..config.yaml_file import read_yaml
 from ..console.display import Display
-from ..environment import TextEnvironment
-from ..errors import TextEnvError, unknown
-from ..models.endpoint import endpoint_for
+from ..endpoints.endpoint import endpoint_for
+from ..errors import TextEnvError, unknown, warn
 from ..records.episode import Episode
-from ..records.escaping import printable
+from ..rollout.execution.workers.worker import PROCESS_MODE_HINT
 from ..rollout.fitting import fit_to_model
-from ..rollout.judges.judge import judge_for
 from ..rollout.players.endpoint import EndpointPlayer
 from ..rollout.players.player import Player
 from ..rollout.players.scripted import ScriptedPlayer
-from ..rollout.workers.worker import PROCESS_MODE_HINT
+from ..rollout.runner import Runner
+from ..rollout.scoring.judges.judge import judge_for
 from ..runs.base_model import is_adapter, starting_model
-from ..runs.folder import CONFIG_FILE, SETTINGS_FILE, Run, read_state, run_around, saved_model, warn_if_stale
+from ..runs.folder import CONFIG_FILE, Run, read_state, run_around, saved_model, warn_if_stale
 from ..runs.readers import hold, holding_checkpoints
 from ..runs.stored_settings import stored_settings
+from ..runs.trained import SETTINGS_FILE, config_of, only, precision_of
 from ..runs.writer import RunWriter, check_free
 from ..tasks.defaults import as_trained, resolve
-from ..tasks.identity import file_hash
-from ..tasks.task import Task
-from .held_out import HELD_OUT_KEY, held_out_problems
+from ..tasks.loading import file_hash
+from ..tasks.task import Task, held_out_problems
 from .statistics import Tally
 from .stored_splits import also_unseen_by, keep_splits, store_splits, task_config
 
@@ -112,7 +109,7 @@ def evaluate_player(
             endpoint, settings.sampling, settings.dialect, native_calls, settings.rollout.max_failures
         )
     elif run is not None and "model_name_or_path" not in flags:
-        player = _final_model(run)
+        player = str(saved_model(Path(run))[0])
     else:
         warn_if_stale(Path(settings.model.name_or_path))
     # The baseline is looked up before anything is played, so that a wrong name is reported at once.
@@ -145,10 +142,10 @@ def evaluate_player(
             if loaded.engine and loaded.engine.is_remote:
                 stack.callback(loaded.engine.close)
         used.append(own := fit_to_model(own, worded, loaded.tokenizer, loaded.context_window))
-        environment = TextEnvironment.from_settings(worded, own, loaded, judge)
-        environment.chosen_sampling = chosen.keys() & settings.sampling.model_dump().keys()
+        chosen_sampling = chosen.keys() & settings.sampling.model_dump().keys()
+        runner = Runner.from_settings(worded, own, loaded, judge, chosen_sampling)
         has_other_policy = len(task.policies) != 1 or not isinstance(loaded, ScriptedPlayer)
-        episodes = environment.play_in_batches(worded, problems, HELD_OUT_KEY, use_policies=has_other_policy)
+        episodes = runner.play(worded, problems, HELD_OUT_KEY, use_policies=has_other_policy)
         return display.track(episodes, held_out.episodes, f"Evaluating {name}", "episodes")
 
     with ExitStack() as stack:
@@ -204,26 +201,15 @@ def _resolve(
             stored = stored_settings(config, Path(run), requested)
     # An endpoint's token limit is set last, as it depends on a thinking budget that may come from the task.
     needs_endpoint_limit = requested.get("endpoint") and "max_new_tokens" not in requested
-    task, settings = resolve(
-        EvalSettings,
-        stored,
-        again | ({"max_new_tokens": sys.maxsize} if needs_endpoint_limit else {}),
-        recipe,
-        flags,
-    )
+    again |= {"max_new_tokens": sys.maxsize} if needs_endpoint_limit else {}
+    task, settings = resolve(EvalSettings, stored, again, recipe, flags)
     if needs_endpoint_limit:
         limits = [layer.get("max_new_tokens", 0) for layer in (task.defaults, task.least_limits, stored)]
         with_thinking = _ENDPOINT_MAX_NEW_TOKENS + (settings.dialect.thinking_token_budget or 0)
         settings = settings.replace(max_new_tokens=max(with_thinking, *limits))
-    if stored.get("task") == settings.task and stored.get("task_hash") not in (
-        None,
-        file_hash(settings.task),
-    ):
-        logging.getLogger(__name__).warning(
-            printable(
-                f"{settings.task} has been edited since the run, so its stored scores may not be comparable."
-            )
-        )
+    is_same_task = stored.get("task") == settings.task
+    if is_same_task and stored.get("task_hash") not in (None, file_hash(settings.task)):
+        warn(f"{settings.task} has been edited since the run, so its stored scores may not be comparable.")
     if not settings.held_out.episodes:
         if "eval_episodes" in flags:
             raise TextEnvError("--episodes must be at least 1.")
@@ -233,12 +219,7 @@ def _resolve(
 
 def _config_of_run(run: str) -> dict[str, Any]:
     """Return the settings of a run, a checkpoint or an export."""
-    file = Path(run, SETTINGS_FILE)
-    return read_yaml(file) if file.is_file() else Run.open(run).config
-
-
-def _final_model(run: str) -> str:
-    return str(saved_model(Path(run))[0])
+    return config_of(run) if Path(run, SETTINGS_FILE).is_file() else Run.open(run).config
 
 
 def _warm_start_model(run: Run) -> Path:
@@ -259,7 +240,7 @@ def _baseline(name: str, task: Task, run: str | None, home: Path, base_model: st
         return ScriptedPlayer.of_task(task, name)
     if (folder := home / Path(name).expanduser()).is_dir():
         is_ours = (folder / CONFIG_FILE).exists() or (folder / SETTINGS_FILE).exists()
-        return _final_model(str(folder)) if is_ours else str(folder)
+        return str(saved_model(folder)[0] if is_ours else folder)
     error = unknown("baseline", name, [*(["start", "warm"] if run else []), *task.policies])
     raise TextEnvError(f"{error} --against also accepts the folder of a run or a model.")
 

@@ -1,34 +1,29 @@
 """Playing the calls of stored episodes against fresh simulations, to find out whether a task has changed."""
 
-import logging
 import math
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import zip_longest
 
 from ..config.settings import PlaySettings
-from ..environment import TextEnvironment, sampling_seed
-from ..errors import TextEnvError
+from ..errors import TextEnvError, warn
 from ..records.episode import Episode, Reward
-from ..records.escaping import printable
-from ..rollout.failure_charge import CHARGE, own_rewards
 from ..rollout.players.replay import ReplayPlayer
-from ..tasks.reward_funcs import TrainerState
+from ..rollout.runner import Runner
+from ..rollout.scoring.failure_charge import CHARGE, own_rewards
+from ..tasks.rewards.reward_funcs import TrainerState
 from ..tasks.task import Task
-from .differences import contrast
 
 _BY_CHANCE = "timeout", "crash"
-
-
-def first_difference(task: Task, settings: PlaySettings, stored: Episode) -> str | None:
-    """Replay an episode, and describe its first difference from the record. The judge is not asked again."""
-    return next(first_differences(task, settings, [stored]))
 
 
 def first_differences(
     task: Task, settings: PlaySettings, stored: Iterable[Episode], progress: TrainerState | None = None
 ) -> Iterator[str | None]:
-    """Yield the first difference of each episode of a step. `reward_funcs` get them as a batch again."""
+    """Replay a step's episodes, and yield each one's first difference from its record.
+
+    `reward_funcs` get them as a batch again. The judge is not asked again.
+    """
     is_batched = any(member.reward_funcs for member in task.members.values())
     for batch in [list(stored)] if is_batched else ([episode] for episode in stored):
         for old, fresh in zip(batch, _replay(task, settings, batch, progress), strict=True):
@@ -52,13 +47,13 @@ def scores_have_changed(
         return True
     try:
         first = _replay(task, settings, stored, progress)
-        # Earlier releases charged for no failure, so their scores cannot be compared with charged ones.
-        if task.rules_version == 1 and _has_charge(first) and not _has_charge(stored):
+        # Scores without a charge for failing cannot be compared with charged ones.
+        if not task.rules.charged_failures and _has_charge(first) and not _has_charge(stored):
             return True
         differs = not all(map(_same_result, stored, first))
         second = _replay(task, settings, stored, progress) if differs else first
     except TextEnvError as error:
-        logging.getLogger(__name__).warning(printable(f"The stored episodes could not be replayed: {error}"))
+        warn(f"The stored episodes could not be replayed: {error}")
         return None
     return differs if all(map(_same_result, first, second)) else None
 
@@ -70,11 +65,12 @@ def _has_charge(episodes: Sequence[Episode]) -> bool:
 def _replay(
     task: Task, settings: PlaySettings, stored: Sequence[Episode], progress: TrainerState | None
 ) -> list[Episode]:
-    player = ReplayPlayer({sampling_seed(settings.seed, 0, i): episode for i, episode in enumerate(stored)})
-    environment = TextEnvironment.from_settings(task, settings, player)
-    environment.max_turns, environment.max_length = sys.maxsize, None  # The stored turns decide the end.
+    runner = Runner.from_settings(task, settings, player := ReplayPlayer())
+    player.stored = {runner.sampling_seed(0, index): episode for index, episode in enumerate(stored)}
+    # The stored turns decide the end.
+    runner.settings = runner.settings.model_copy(update={"max_turns": sys.maxsize, "max_length": None})
     problems = [task.find(episode) or episode.problem for episode in stored if episode.problem]
-    return list(environment.play_in_batches(task, problems, 0, progress=progress))
+    return list(runner.play(task, problems, 0, progress=progress))
 
 
 def _same_result(first: Episode, second: Episode) -> bool:
@@ -114,3 +110,13 @@ def _reward_differences(what: str, stored: Episode, fresh: Episode, turn: int | 
     for old, new in zip_longest(old_rewards, new_rewards, fillvalue=Reward("", math.nan)):
         if old.name != new.name or not math.isclose(old.value, new.value, abs_tol=1e-12):
             yield contrast(what, *({r.name: r.value for r in side} for side in (old_rewards, new_rewards)))
+
+
+def contrast(what: str, first: object, second: object, *, labels: tuple[str, str] = ("stored", "now")) -> str:
+    """Show two values on labelled lines. Long values are shown from just before their first difference."""
+    texts = repr(first), repr(second)
+    index = next((index for index, pair in enumerate(zip_longest(*texts)) if pair[0] != pair[1]), 0)
+    start, width = max(index - 60, 0), max(map(len, labels))
+    excerpts = ("…" * bool(start) + text[start:][:200] + "…" * (len(text) > start + 200) for text in texts)
+    lines = (f"  {label:>{width}}: {excerpt}" for label, excerpt in zip(labels, excerpts, strict=True))
+    return "\n".join([f"{what}:", *lines])

@@ -1,6 +1,5 @@
 """Giving a task the splits that a model was trained with, however its data has been edited since."""
 
-import logging
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import copy
@@ -11,16 +10,15 @@ from typing import Any
 
 from pydantic import TypeAdapter, ValidationError
 
-from ..config.trained import SPLITS_FILE, config_of, file_of
-from ..errors import TextEnvError
+from ..errors import TextEnvError, warn
 from ..records.episode import Split
-from ..records.escaping import printable
 from ..runs import atomic
 from ..runs.folder import CONFIG_FILE, Run, run_around
-from ..tasks.generated import GeneratedQuestions
-from ..tasks.listed import ListedQuestions, SplitRecord
+from ..runs.trained import SPLITS_FILE, config_of, file_of
 from ..tasks.needs import is_known_by_name, is_other_task, needs_of
-from ..tasks.splits import SPLIT_VERSION
+from ..tasks.problems.generated import GeneratedQuestions
+from ..tasks.problems.listed import ListedQuestions, SplitRecord
+from ..tasks.problems.splits import SPLIT_VERSION
 from ..tasks.task import Task
 
 _RECORDS = TypeAdapter(list[SplitRecord])
@@ -68,7 +66,7 @@ def keep_splits(
     config = config_of(source) or (Run(folder).config if (folder / CONFIG_FILE).is_file() else {})
     if "wording" not in config:
         return
-    if (version := config.get("split_version", 1)) not in range(1, SPLIT_VERSION + 1):
+    if (version := config["split_version"]) not in range(1, SPLIT_VERSION + 1):
         raise TextEnvError(f"{source} has splits of version {version!r}, which this text-env does not know.")
     is_same = is_resumed or not is_other_task(config, task)
     is_own = is_same and task_args is not None
@@ -76,7 +74,7 @@ def keep_splits(
     is_named = is_known_by_name(config, task)
     records, followed = _read(file_of(folder if folder.is_dir() else source, SPLITS_FILE)), set[int]()
     for part in (task, *task.members.values()) if is_own else ():
-        part.rules_version = config.get("rules_version", 1)
+        part.rules_version = config["rules_version"]
     positions = count()
     for name, member in task.members.items():
         rows = member.questions
@@ -175,9 +173,6 @@ def _edited(source: str | Path, how: str) -> TextEnvError:
 
 
 def _report_withheld(before: Any, after: Any, source: str | Path) -> None:
-    if (
-        isinstance(after, ListedQuestions)
-        and (count := after.splits.count(None) - before.splits.count(None)) > 0
-    ):
-        message = f"{count} held-out rows are not played, because {source} may have been trained on them."
-        logging.getLogger(__name__).warning(printable(message))
+    count = after.splits.count(None) - before.splits.count(None) if isinstance(after, ListedQuestions) else 0
+    if count > 0:
+        warn(f"{count} held-out rows are not played, because {source} may have been trained on them.")

@@ -7,15 +7,15 @@ from threading import Lock
 from typing import Any
 
 from ..config.settings import PlaySettings, TrainSettings
-from ..environment import TextEnvironment
 from ..errors import TextEnvError
 from ..records.episode import Episode, Problem
+from ..rollout.runner import Runner
 from ..runs.stored_settings import check_task, task_args_of
+from ..tasks.data.rows import Row, RowReader
 from ..tasks.loading import load_task
 from ..tasks.questions import Question
-from ..tasks.rows import Row, RowReader
 from ..tasks.simulation import Simulation
-from ..tasks.tool import Function, by_name
+from ..tasks.tools.tool import Function, by_name
 from .stored import StoredTask, WordedTask
 
 _ROLLOUT_SETTINGS = {
@@ -28,8 +28,8 @@ _ROLLOUT_SETTINGS = {
 class Agent:
     """A model from `load_agent`. It has its run's prompt and limits, and several threads may use it."""
 
-    def __init__(self, environment: TextEnvironment, task: WordedTask) -> None:
-        self._environment, self._task = environment, task
+    def __init__(self, runner: Runner, task: WordedTask) -> None:
+        self._runner, self._task = runner, task
         self._episode_numbers, self._model_lock = count(1), Lock()
 
     def ask(self, question: str | Sequence[Mapping[str, str]]) -> Episode:
@@ -57,13 +57,14 @@ class Agent:
         """
         if not isinstance(simulation, Simulation):
             raise TextEnvError(f"`play` takes an instance of a text_env.Simulation, not {simulation!r:.80}.")
-        from ..engines.shared import SharedModelEngine
+        from ..engines.local import LocalEngine, SharedModelEngine
 
-        task, player = copy(self._task), copy(self._environment.player)
+        task, player = copy(self._task), copy(self._runner.player)
         task.current_simulation, task.opening, task.current_row = simulation, opening, row
+        assert isinstance(player.engine, LocalEngine)
         player.engine = SharedModelEngine(player.engine, self._model_lock)
         problems, key = [Problem("test", seed, level)], next(self._episode_numbers)
-        return next(self._environment.with_player(player).play_in_batches(task, problems, key))
+        return next(self._runner.with_player(player).play(task, problems, key))
 
 
 def load_agent(
@@ -103,5 +104,5 @@ def load_agent(
     tools = by_name(tools or ())
     if missing := [name for name in wording["shared_tools"] if name not in tools]:
         raise TextEnvError(f"The model was trained with a tool named '{missing[0]}', which `tools` lacks.")
-    environment, task, _ = stored.load(tools, {"temperature": 0} | settings)
-    return Agent(environment, task)
+    runner, task, _ = stored.load(tools, {"temperature": 0} | settings)
+    return Agent(runner, task)

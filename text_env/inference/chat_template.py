@@ -8,13 +8,13 @@ from typing import Any
 from ..config.groups import DialectSettings
 from ..dialects.chat import Chat, system_text
 from ..dialects.codec import Codec
-from ..dialects.native import schema_of
 from ..dialects.selection import select_dialect
+from ..dialects.templates.native import schema_of
 from ..errors import TextEnvError
-from ..models.loading import EXPORTED_TEMPLATE_MARK
-from ..tasks.conversations import Conversation
+from ..models.loading.source import EXPORTED_TEMPLATE_MARK
+from ..tasks.data.chats.conversations import Conversation
 from ..tasks.task import Task
-from ..tasks.tool import declared_tools
+from ..tasks.tools.tool import declared_tools
 from .stored import WordedTask
 
 _REFUSAL = (

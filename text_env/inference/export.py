@@ -12,17 +12,17 @@ import yaml
 
 from ..config.layers import is_task_file
 from ..config.secrets import without_secrets
-from ..config.trained import SPLITS_FILE
 from ..errors import TextEnvError
-from ..models.loading import BASE_TEMPLATE_FILE, ModelSource, find_file, without_progress_bars
-from ..models.parts import is_multimodal
-from ..models.precision import round_to_bfloat16
+from ..models.loading.parts import is_multimodal
+from ..models.loading.precision import round_to_bfloat16
+from ..models.loading.source import BASE_TEMPLATE_FILE, ModelSource, without_progress_bars
 from ..runs import atomic
 from ..runs.base_model import base_of
 from ..runs.entries import step_of
-from ..runs.folder import SETTINGS_FILE, Run, run_around, saved_model
+from ..runs.folder import Run, run_around, saved_model
 from ..runs.readers import holding_checkpoints
 from ..runs.stored_settings import portable
+from ..runs.trained import SETTINGS_FILE, SPLITS_FILE, file_of
 from ..runs.writer import check_free
 from .chat_template import REFUSING_TEMPLATE, training_template
 from .model_card import model_card
@@ -59,7 +59,7 @@ def export(
     source = ModelSource.open(
         str(folder), trust_remote_code, base_of(str(folder), base_model and str(base_model))
     )
-    # If release 1 stored `auto`, the type that it chose is unknown, and float32 loses nothing.
+    # If the run stored `auto`, the type that it chose is unknown, and float32 loses nothing.
     trained_in = "bfloat16" if config.get("dtype") == "bfloat16" else "float32"
     model = source.load_merged(trained_in, config["load_in_4bit"])
     if dtype == "bfloat16":
@@ -94,7 +94,7 @@ def export(
 def _copy_processor(models: list[tuple[str, str | None]], out: Path) -> None:
     """Copy the settings for images and audio, without which other programs refuse a multimodal model."""
     for name in _PROCESSOR_FILES:
-        files = (find_file(model, name, revision) for model, revision in models)
+        files = (file_of(model, name, revision) for model, revision in models)
         if file := next(filter(None, files), None):
             shutil.copyfile(file, out / name)
 

@@ -11,7 +11,7 @@ import yaml
 
 from ..config.algorithm_options import algorithm_label
 from ..console.evaluation import sample_size, task_scores
-from ..console.formatting import format_estimate
+from ..formatting import format_estimate
 from ..runs.gains import comparable_evaluations
 
 _EVALUATION_LABELS = {"before": "Before training", "warm": "After the warm start", "after": "This model"}
@@ -62,10 +62,7 @@ def model_card(
     lines += ["This model was trained with text-env to use tools. The base model's licence applies.", ""]
     lines += [f"- {label}: {_inline_code(text)}" for label, text in facts.items()]
     if config["load_in_4bit"]:
-        lines += [
-            "",
-            "The adapter was trained on 4-bit weights and merged into their dequantised values.",
-        ]
+        lines += ["", "The adapter was trained on 4-bit weights and merged into their dequantised values."]
     if "after" in summary:
         lines += [
             "",

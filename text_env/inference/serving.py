@@ -1,6 +1,5 @@
 """Serves a trained model through the OpenAI API, with the prompts that it was trained on."""
 
-import logging
 import math
 import secrets
 import time
@@ -16,10 +15,10 @@ from ..dialects.chat import system_text
 from ..dialects.codec import Codec
 from ..dialects.dialect import Dialect
 from ..engines.engine import Generation, GenerationRequest, StopCondition
-from ..environment import TextEnvironment
+from ..errors import warn
 from ..records.episode import Turn
-from ..records.escaping import printable
-from ..rollout.players.model import ModelPlayer, segments_of, stop_condition
+from ..rollout.players.model import ModelPlayer, segments_of
+from ..rollout.runner import Runner
 from ..server.jobs import Job
 from ..server.prompts import Prompt, Prompter
 from ..server.replies import Completion, Delta, Streamer, complete_turn, valid_calls
@@ -62,10 +61,10 @@ class _Watching:
 class ModelServer:
     """Answers jobs with continuous batching. Any thread may `submit`, while one thread is in `run`."""
 
-    def __init__(self, environment: TextEnvironment, task: Task, max_batch: int) -> None:
-        assert isinstance(environment.player, ModelPlayer)
-        self._player, self._dialect, self._max_batch = environment.player, environment.call_format, max_batch
-        self._limit = self._player.context_limit(environment.max_length)
+    def __init__(self, runner: Runner, task: Task, max_batch: int) -> None:
+        assert isinstance(runner.player, ModelPlayer)
+        self._player, self._dialect, self._max_batch = runner.player, runner.dialect, max_batch
+        self._limit = runner.loop.max_length
         self._codec = Codec(self._player.tokenizer, self._dialect.markers, self._limit)
         self._prompter = Prompter(task, self._dialect, self._codec, self._limit, _REMEMBERED_REPLIES)
         self._own_texts = {system_text(task, "chat", ""), (task.instructions or "").strip()}
@@ -156,13 +155,14 @@ class ModelServer:
         prompt, options = self._prompter.prompt(request), request.options
         admitted = _Admitted(job, request, prompt, self._dialect.following(prompt.added.text))
         ids, count = prompt.token_ids, options.token_limit or player.max_new_tokens
+        stop = request.turn_options.stop_condition(admitted.dialect, self._codec, request.tools)
         generation = GenerationRequest(
             ids,
             min(filter(None, [count, self._limit and self._limit - len(ids)])),
             replace(player.sampling, **options.sampling),
             (secrets.randbits(62) if options.seed is None else keyed_seed(options.seed, request.keys[-1]),),
             player.eos_ids | self._dialect.end_ids,
-            _Watching(stop_condition(admitted.dialect, self._codec, request), admitted, self._codec),
+            _Watching(stop, admitted, self._codec),
         )
         if options.stream:
             job.send(Delta())
@@ -195,5 +195,5 @@ def _fail(job: Job, error: Exception) -> None:
         error = ApiError(
             f"The request failed with {type(error).__name__}: {error}", "server_error", None, 500
         )
-        logging.getLogger(__name__).warning(printable(str(error)))
+        warn(str(error))
     job.send(error)

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any, Self
 
 from ..config.settings import PlaySettings
-from ..environment import TextEnvironment
 from ..errors import TextEnvError
 from ..records.episode import Problem
+from ..rollout.runner import Runner
 from ..runs.folder import saved_model
 from ..runs.readers import holding_checkpoints
 from ..runs.stored_settings import portable
+from ..tasks.data.rows import Row
 from ..tasks.defaults import resolve
 from ..tasks.questions import Question
-from ..tasks.rows import Row
 from ..tasks.simulation import Simulation
 from ..tasks.task import Task
 
@@ -70,15 +70,9 @@ class StoredTask:
                 )
             return cls(folder, config, wordings[task_name], held.pop_all())
 
-    def load(
-        self, tools: Any, settings: Mapping[str, Any]
-    ) -> tuple[TextEnvironment, WordedTask, PlaySettings]:
+    def load(self, tools: Any, settings: Mapping[str, Any]) -> tuple[Runner, WordedTask, PlaySettings]:
         task = WordedTask(self.wording, tools)
-        overrides = {
-            "judge_model": None,
-            "tool_timeout": None,
-            "tool_mode": "thread",
-        }
+        overrides = {"judge_model": None, "tool_timeout": None, "tool_mode": "thread"}
         _, resolved = resolve(
             PlaySettings, portable(self.config) | {"task": task, "task_args": {}}, overrides, settings
         )
@@ -88,4 +82,4 @@ class StoredTask:
 
         with self._hold:
             player, _ = load_model_player(str(self.folder), task, resolved)
-        return TextEnvironment.from_settings(task, resolved, player), task, resolved
+        return Runner.from_settings(task, resolved, player), task, resolved

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..errors import TextEnvError
 from ..models.policy import Context, Policy
-from ..models.seq2seq import decoder_start
 from ..tasks.simulation import finite
+from .seq2seq import decoder_start
 
 
 def checked_scores(scores: Sequence[Any], batch_size: int) -> Tensor:

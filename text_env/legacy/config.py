@@ -1,13 +1,14 @@
 """The settings of `PPOTrainer`, with trl 0.11.4's names, order and defaults."""
 
+import inspect
 import math
 import sys
+import warnings
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, get_args
 
 from ..errors import TextEnvError, unknown
-from .ignored import warn_ignored
 
 KLPenalty = Literal["kl", "abs", "mse", "full"]
 _POSITIVE_FIELDS = ("batch_size", "mini_batch_size", "gradient_accumulation_steps", "ppo_epochs")
@@ -125,3 +126,11 @@ def _flatten(nested: dict[str, Any], prefix: str = "") -> dict[str, Any]:
     for key, value in nested.items():
         flat |= _flatten(value, f"{prefix}{key}/") if isinstance(value, dict) else {f"{prefix}{key}": value}
     return flat
+
+
+def warn_ignored(argument: str, reason: str) -> None:
+    """Warn that `argument` has no effect. The warning points at the line of the script that passed it."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith(f"{__package__}."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(f"{argument} has no effect, because {reason}.", stacklevel=level)

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from copy import copy
 from pathlib import Path
 from typing import Any
 from zipfile import is_zipfile
@@ -12,15 +13,16 @@ from accelerate import PartialState
 from peft import PeftConfig, PeftModel, get_peft_model, prepare_model_for_kbit_training
 from safetensors import safe_open
 from safetensors.torch import load_file
+from torch import nn
 from transformers.utils.hub import cached_file
 
 from ..errors import TextEnvError
 from ..models import versions
-from ..models.loading import fit_embeddings
-from ..models.passes import Model
-from ..models.precision import quantisation, set_compute_dtype, warn_of_unquantised_experts
-from ..training.checkpoints import VALUE_HEAD_FILE
-from .ignored import warn_ignored
+from ..models.forward.passes import Model
+from ..models.loading.precision import quantisation, set_compute_dtype, warn_of_unquantised_experts
+from ..models.loading.source import fit_embeddings
+from ..training.run.checkpoints import VALUE_HEAD_FILE
+from .config import warn_ignored
 
 _HUB_OPTIONS = ("token", "revision", "cache_dir", "local_files_only", "subfolder")
 _TRL_PREFIX = "v_head.summary."
@@ -179,3 +181,24 @@ def _trl_value_head(file: str) -> dict[str, torch.Tensor]:
     with safe_open(file, "pt") as opened:
         keys = [key for key in list(opened.keys()) if key.startswith(_TRL_PREFIX)]
         return {key.removeprefix(_TRL_PREFIX): opened.get_tensor(key) for key in keys}
+
+
+def load_quantisation(model: nn.Module, state_dict: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Load the scales of each 4-bit and 8-bit layer from `state_dict`, and return its other entries.
+
+    bitsandbytes writes them to a state dict, but cannot read them back.
+    """
+    remaining: Any = copy(state_dict)  # Unlike dict(), this keeps the metadata that torch attaches.
+    layer: Any
+    for name, layer in model.named_modules():
+        weight: Any = layer._parameters.get("weight")
+        if (state := getattr(weight, "quant_state", None)) is not None:
+            prefix = f"{name}.weight."
+            keys = [key for key in remaining if key.startswith(prefix)]
+            if saved := {key.removeprefix(prefix): remaining.pop(key) for key in keys}:
+                layer.quant_state = weight.quant_state = type(state).from_dict(saved, weight.device)
+        elif hasattr(weight, "SCB") and f"{name}.SCB" in remaining:
+            # An 8-bit layer moves its scales from the weight to its state in its first forward pass.
+            (layer.state.SCB if weight.SCB is None else weight.SCB).copy_(remaining.pop(f"{name}.SCB"))
+    loaded: Mapping[str, Any] = remaining
+    return loaded

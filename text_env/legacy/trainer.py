@@ -22,16 +22,16 @@ from ..algorithms.kl import KLController
 from ..algorithms.ppo import PPO
 from ..errors import TextEnvError
 from ..models import machine, versions
-from ..models.distributed import current_processes, launched
+from ..models.distributed.processes import current_processes, launched
 from ..models.policy import Context, Policy
-from ..models.seq2seq import decoder_start, policy_of
-from ..rollout.players.generation_kwargs import player_from_kwargs
-from ..training.reference import Reference
-from ..training.update import Update, UpdateOptions, examples_of
-from . import advantages, batch, histograms, stats
-from .config import PPOConfig
-from .ignored import warn_ignored
+from ..training.update.kl_penalty import Reference
+from ..training.update.update import Update, UpdateOptions, examples_of
+from . import advantages, batch, stats
+from .config import PPOConfig, warn_ignored
+from .generation_kwargs import player_from_kwargs
 from .randomness import set_seed
+from .seq2seq import decoder_start, policy_of
+from .stats import for_wandb
 from .value_head import ModelWithValueHead, ValueHead, create_reference_model
 
 _PACK_TOKENS = 1024
@@ -328,7 +328,7 @@ class PPOTrainer:
             rows = self._processes.gather(
                 lambda: zip(*(batch[column] for column in columns), map(float, rewards), strict=True)
             )
-            logs = {key: histograms.for_wandb(value) for key, value in logs.items()}
+            logs = {key: for_wandb(value) for key, value in logs.items()}
             logs["game_log"] = wandb.Table(columns=[*columns, "reward"], data=list(map(list, rows)))
         elif tuple(columns_to_log) != _LOGGED_COLUMNS:
             self._warn_once("`columns_to_log`", "only wandb gets the texts")

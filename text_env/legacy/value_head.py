@@ -15,11 +15,10 @@ from transformers import AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 from ..errors import TextEnvError
 from ..models import versions
-from ..models.passes import Model
-from ..training.checkpoints import VALUE_HEAD_FILE
-from .ignored import warn_ignored
-from .loading import enable_checkpointing, hub_options, load_model, saved_value_head
-from .quantised import load_quantisation
+from ..models.forward.passes import Model
+from ..training.run.checkpoints import VALUE_HEAD_FILE
+from .config import warn_ignored
+from .loading import enable_checkpointing, hub_options, load_model, load_quantisation, saved_value_head
 
 Module = TypeVar("Module", bound=nn.Module)
 _HEAD_OPTIONS = ("summary_dropout_prob", "v_head_init_strategy", "v_head_initializer_range")

@@ -10,10 +10,9 @@ from accelerate import Accelerator, InitProcessGroupKwargs
 from accelerate.utils import patch_environment
 
 from ..errors import TextEnvError
-from .allocator import reuse_freed_memory
-from .collectives import PROCESS_TIMEOUT
-from .distributed import is_set, launched
-from .network import choose_gloo_interface
+from .distributed.collectives import PROCESS_TIMEOUT
+from .distributed.network import choose_gloo_interface
+from .distributed.processes import is_set, launched
 
 _SHARDING_MODES = "FSDP", "DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG"
 
@@ -30,19 +29,14 @@ def set_up(device: str, num_threads: int | None) -> Accelerator:
     os.environ.pop("FSDP_CPU_RAM_EFFICIENT_LOADING", None)  # With it, only one process would read weights.
     # The thread count is always set, because `accelerate launch` exports OMP_NUM_THREADS=1.
     torch.set_num_threads(num_threads or cores_per_process())
-    if device == "cpu":
-        reuse_freed_memory()
     return instance
 
 
 def accelerator(**options: Any) -> Accelerator:
     """Create an `Accelerator` for data parallelism. Modes that shard the model are rejected."""
     for name in _SHARDING_MODES:
-        if (
-            is_set(f"ACCELERATE_USE_{name}")
-            or options.get(f"{name.lower()}_plugin")
-            or options.get(name.lower())
-        ):
+        is_passed = options.get(f"{name.lower()}_plugin") or options.get(name.lower())
+        if is_passed or is_set(f"ACCELERATE_USE_{name}"):
             raise TextEnvError(
                 f"This trainer cannot run under {name.lower()}. Launch it with "
                 "configs/accelerate-one-machine.yaml. To fit a larger model, use text-env train with --fsdp "

@@ -9,12 +9,13 @@ from transformers import DynamicCache, DynamicLayer
 from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from ..errors import TextEnvError
-from . import attention, passes
-from .decoders import TreeDecoder
-from .head import Head
-from .padded_batch import has_separable_rows, resumes_in_chunks
-from .padded_decoder import PASS_TOKENS, PaddedDecoder, RestartingDecoder
-from .passes import Model
+from .attention.interface import supports_block_attention
+from .decoding.padded_batch import has_separable_rows, resumes_in_chunks
+from .decoding.padded_decoder import PASS_TOKENS, PaddedDecoder, RestartingDecoder
+from .decoding.tree_decoder import TreeDecoder
+from .forward import passes
+from .forward.head import Head
+from .forward.passes import Model
 
 # The rows differ in length, share a prefix, and have branches that are not adjacent in the tree.
 _PROBE = [[5, 2, 4, 7, 3, 1, 6], [5, 2, 4, 6], [3, 1], [5, 2, 7, 7, 4]]
@@ -93,7 +94,7 @@ def _fast_path_obstacle(head: Head) -> str | None:
         if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) and not is_dummy:
             return "it has recurrent layers, or other layers that cache more than keys and values"
         # One mask for all layers would override a sliding window, and the probe is too short to detect that.
-        if type(layer) is DynamicSlidingWindowLayer and not attention.supports_block_attention(model):
+        if type(layer) is DynamicSlidingWindowLayer and not supports_block_attention(model):
             return "it has sliding-window layers, and does not use SDPA"
     if not model.is_backend_compatible():
         return "its attention layers may not honour a custom mask"

@@ -1,6 +1,8 @@
 """The policy: a language model and its value head, in one module that runs on packed contexts."""
 
+import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -9,18 +11,19 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import GELUTanh, NewGELUActivation
 
-from . import attention, passes
-from .grouping import group
-from .head import Head
-from .logprobs import logprobs_and_entropies
-from .longrope import longest_short_context
-from .lora_layer import use_fast_lora
-from .onednn import use_onednn
-from .passes import Model
+from .attention.grouping import group
+from .attention.interface import supports_block_attention
+from .attention.prefix_tree import PrefixTree
+from .forward import passes
+from .forward.head import Head
+from .forward.logprobs import logprobs_and_entropies
+from .forward.longrope import long_frequencies, longest_short_context
+from .forward.passes import Model
+from .forward.shared_prefix import SharedPrefix, plan_packs
+from .kernels.lora_layer import use_fast_lora
+from .kernels.onednn import use_onednn
 from .path import why_padded
-from .prefix_tree import PrefixTree
 from .shards import is_sharded
-from .shared_prefix import SharedPrefix, plan_packs
 from .versions import keep_attention_cap
 
 LOGITS_AT_ONCE = 2**24  # This many logits take 64 MB in float32.
@@ -127,7 +130,7 @@ class Policy(nn.Module):
         Pass the prefix to `forward` with each pack. After the packs' backward passes, call its `backward`.
         """
         # The prefix's backward pass begins inside a layer, where FSDP2 would not have gathered the weights.
-        can_share = self.fast and not self.is_sharded and attention.supports_block_attention(self.model)
+        can_share = self.fast and not self.is_sharded and supports_block_attention(self.model)
         if not contexts or not can_share or any(self.is_long(context.actions[-1]) for context in contexts):
             return None, self.packs(contexts, pack_tokens)
         # The token before an action must be in a pack, because its hidden state predicts the action.
@@ -171,6 +174,17 @@ class Policy(nn.Module):
         """Whether longrope computes a context of this length with its long frequencies."""
         return self.longest_short_context is not None and length > self.longest_short_context
 
+    def length_limit(self, length: int) -> float:
+        """Return how long a context may grow before it must be computed again.
+
+        Only contexts with the same limit can share a pass or a cache.
+        """
+        return math.inf if self.is_long(length) else self.longest_short_context or math.inf
+
+    def prefilling(self, length: int) -> AbstractContextManager[None]:
+        """Surround the passes that compute a context of this length part by part."""
+        return long_frequencies(self.model) if self.is_long(length) else nullcontext()
+
     def distribution(self, hidden_TD: Tensor, temperature: float) -> Tensor:
         """Return log-probabilities over the whole vocabulary."""
         return passes.log_probabilities(self.head(hidden_TD), temperature)
@@ -197,10 +211,8 @@ class Policy(nn.Module):
 
 def _zero_value_head(model: Model) -> nn.Linear:
     """Return a value head of zeros, so that the first advantages carry no noise from a random critic."""
-    width, dtype = (
-        model.get_output_embeddings().weight.shape[1],
-        torch.promote_types(model.dtype, torch.float32),
-    )
+    width = model.get_output_embeddings().weight.shape[1]
+    dtype = torch.promote_types(model.dtype, torch.float32)
     head = nn.Linear(width, 1, device=model.device, dtype=dtype)
     nn.init.zeros_(head.weight)
     nn.init.zeros_(head.bias)

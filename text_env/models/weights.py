@@ -10,9 +10,9 @@ import torch
 from peft import PeftModel, load_peft_weights, set_peft_model_state_dict
 
 from ..errors import TextEnvError
-from .loading import without_progress_bars
-from .passes import Model
-from .sharded_loading import reading_shards
+from .distributed.sharded_loading import reading_shards
+from .forward.passes import Model
+from .loading.source import without_progress_bars
 from .shards import is_sharded, shard_of
 
 _SAMPLED_NUMBERS = 1024

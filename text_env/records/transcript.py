@@ -8,7 +8,7 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
-from .escaping import printable
+from ..formatting import printable
 from .segment import Segment
 
 if TYPE_CHECKING:

@@ -1,9 +1,9 @@
 """Limits that stop a run when its tools, its judge or its endpoint keep failing."""
 
 from ..errors import TextEnvError
+from .execution.workers.scope import Scope
+from .execution.workers.worker import PROCESS_MODE_HINT
 from .state import EpisodeState
-from .workers.scope import Scope
-from .workers.worker import PROCESS_MODE_HINT
 
 
 class FailureLimit:
@@ -43,8 +43,8 @@ class TimeoutLimit:
                     raise self._error("in a row ran out of time or crashed", call.name, state)
                 if len(self._abandoned) >= self._limit:
                     raise self._error("were abandoned and still run", call.name, state)
-        self._abandoned += state.worker.abandoned
-        state.worker.abandoned = []
+        self._abandoned += state.code.worker.abandoned
+        state.code.worker.abandoned = []
 
     def record_program(self, has_timed_out: bool) -> None:
         """Count a `rollout` program's response to a turn."""
@@ -58,15 +58,15 @@ class TimeoutLimit:
     def record_ended_program(self, state: EpisodeState) -> None:
         """Count a program that was stopped, for as long as any of its threads goes on waiting."""
         self._abandoned = [scope for scope in self._abandoned if scope.is_running]
-        if state.worker.abandoned and len(self._abandoned) >= self._limit:
+        if state.code.worker.abandoned and len(self._abandoned) >= self._limit:
             raise TextEnvError(
                 f"{self._limit} `rollout` programs were stopped and still wait for something. Fix what they "
                 f"wait for, or raise --max_failures. For programs that hang, {PROCESS_MODE_HINT}."
             )
-        self._abandoned += state.worker.abandoned
+        self._abandoned += state.code.worker.abandoned
 
     def _error(self, what: str, tool: str, state: EpisodeState) -> TextEnvError:
-        hint = "" if state.worker.is_remote else f" For tools that compute or hang, {PROCESS_MODE_HINT}."
+        hint = state.code.process_mode_hint and f" For tools that compute or hang, {PROCESS_MODE_HINT}."
         return TextEnvError(
             f"{self._limit} calls {what}. The last was a call of {tool}. Fix the tool, or raise "
             f"--tool_timeout or --max_failures.{hint}"

@@ -4,7 +4,7 @@ from typing import Any
 
 from ..config.groups import DialectSettings
 from ..dialects.selection import thinking_for
-from ..dialects.template import Template
+from ..dialects.templates.template import Template
 from ..errors import TextEnvError
 from ..tasks.defaults import AnySettings
 from ..tasks.needs import DERIVED_LIMITS

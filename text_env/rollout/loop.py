@@ -11,14 +11,15 @@ from ..errors import TextEnvError
 from ..records.episode import End, Turn
 from ..records.history import TextHistory
 from ..tasks.simulation import Outcome
+from .execution.calls import execute_calls
+from .execution.threads import ThreadPool
 from .failures import TimeoutLimit
 from .players.player import Player, Stop
 from .scheduler import leave_batch, result_of
 from .state import EpisodeState
-from .threads import ThreadPool
-from .tool_execution import execute_calls
 
 _HEAD_START_SECONDS = 0.005
+_CALLERS_THREAD = ThreadPool(1)
 
 
 @dataclass(frozen=True)
@@ -32,9 +33,9 @@ class EpisodeLoop:
     max_length: int | None
     """The maximum number of tokens in a context, with the model's context window taken into account."""
     max_tool_response: int
-    pool: ThreadPool
-    """Runs the task's code, so that a slow call holds up only its own episode."""
     timeouts: TimeoutLimit
+    pool: ThreadPool = _CALLERS_THREAD
+    """Runs the task's code, so that a slow call holds up only its own episode."""
 
     async def play(self, state: EpisodeState, judged: bool) -> None:
         """Play one episode, and leave its record in `state.episode`."""
@@ -66,7 +67,7 @@ class EpisodeLoop:
     async def _respond(self, state: EpisodeState, parsed: ParsedTurn) -> None:
         """Run the last turn's calls, and append their results or end the episode."""
         outcome = None
-        if parsed.calls or state.has_after_turn:
+        if parsed.calls or state.code.has_after_turn:
             execute = partial(execute_calls, state, parsed.calls, state.tools.get, self.max_tool_response)
             outcome = await result_of(self.pool.submit(execute))
             self.timeouts.record(state)

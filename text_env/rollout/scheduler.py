@@ -11,7 +11,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, Final, Generic, Literal, TypeVar
 
 from ..engines.engine import Engine, Generation, GenerationRequest
-from .threads import cancel_all
+from .execution.threads import cancel_all
 
 Result = TypeVar("Result")
 _BATCH: Final = "batch"

@@ -1,6 +1,5 @@
 """Loading a model to play a task, and checking first that the task's prompts fit it."""
 
-from contextlib import closing
 from dataclasses import replace
 from typing import Any
 
@@ -11,18 +10,17 @@ from ..dialects.selection import select_dialect
 from ..engines.engine import Engine, SamplingParams
 from ..engines.local import LocalEngine
 from ..models import machine
-from ..models.loading import ModelSource, eos_ids
+from ..models.loading.source import ModelSource, eos_ids
 from ..models.policy import Policy, window_of
-from ..records.episode import Episode
 from ..runs.base_model import base_of
 from ..tasks.defaults import AnySettings
 from ..tasks.task import Task
 from .fitting import fit_to_model
 from .loop import check_prompt_fits, open_context
 from .players.model import ModelPlayer
-from .programs.state import ProgramState, new_state
+from .programs.state import ProgramState
+from .runner import started
 from .vllm_setup import evaluation_engine
-from .workers.setup import worker_factory
 
 _PROMPTS_CHECKED = 16
 
@@ -75,12 +73,9 @@ def check_prompts(source: ModelSource, task: Task, settings: PlaySettings) -> in
     dialect = select_dialect(settings.dialect, task, tokenizer, frozenset(), settings.sampling.max_new_tokens)
     limits = filter(None, [window_of(source.config), settings.rollout.max_length])
     codec = Codec(tokenizer, dialect.markers, min(limits, default=None))
-    new_worker = worker_factory(task, settings.rollout)
     for problem in task.longest_problems(1 if task.has_program else _PROMPTS_CHECKED):
-        state = new_state(Episode([], problem), task, None, settings.rollout.tool_timeout, new_worker())
-        with closing(state):
-            state.start()
-            if isinstance(state, ProgramState) and state.request is None:
+        with started(task, problem, settings.rollout) as state:
+            if isinstance(state, ProgramState) and state.job is None:
                 continue
             open_context(state, dialect, codec)
         check_prompt_fits(state.history, window_of(source.config), "the model's context window")

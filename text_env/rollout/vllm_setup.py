@@ -5,7 +5,6 @@ from functools import partial
 from pathlib import Path
 
 from ..config.groups import SamplingSettings, VLLMSettings
-from ..config.settings import TrainSettings
 from ..engines.engine import SamplingParams
 from ..engines.vllm.adapter_parts import optional_parts
 from ..engines.vllm.engine import VLLMEngine
@@ -13,16 +12,16 @@ from ..engines.vllm.requirements import Requirements
 from ..engines.vllm.server import Server
 from ..engines.vllm.weights import Adapter, FullWeights, WeightFiles, Weights, new_version
 from ..errors import TextEnvError
-from ..models.distributed import SINGLE_PROCESS, Processes
-from ..models.loading import ModelSource
+from ..models.distributed.processes import SINGLE_PROCESS, Processes
+from ..models.loading.source import ModelSource
 from ..models.policy import Policy
 
 
-def weight_files(settings: TrainSettings, run_folder: Path | None = None) -> WeightFiles:
+def weight_files(chosen: str | None, output_dir: str | None, run_folder: Path | None = None) -> WeightFiles:
     """Until the run's folder exists, the weights go to the nearest folder above it."""
-    if chosen := settings.off_policy.weights_dir:
+    if chosen:
         return WeightFiles(Path(chosen).expanduser().resolve())
-    folder = (run_folder or Path(settings.run.output_dir or "runs")).resolve()
+    folder = (run_folder or Path(output_dir or "runs")).resolve()
     return WeightFiles(next(filter(Path.is_dir, folder.parents if run_folder is None else [folder])))
 
 

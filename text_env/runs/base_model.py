@@ -12,20 +12,12 @@ import shutil
 from contextlib import suppress
 from pathlib import Path
 
-from ..config.paths import absolute
+from ..config.layers import absolute
 from ..config.yaml_file import read_yaml
 from ..errors import TextEnvError
 from . import atomic
-from .folder import (
-    BASE_FOLDER,
-    CONFIG_FILE,
-    SETTINGS_FILE,
-    START_FOLDER,
-    STATE_FILE,
-    TENSORS_FILE,
-    Run,
-    run_around,
-)
+from .folder import BASE_FOLDER, CONFIG_FILE, START_FOLDER, STATE_FILE, TENSORS_FILE, Run, run_around
+from .trained import SETTINGS_FILE
 
 _ADAPTER_CONFIG = "adapter_config.json"
 # An adapter's folder may also hold an optimiser's state or data, which are not needed to load it.

@@ -10,7 +10,7 @@ from statistics import fmean, variance
 from typing import Any, Protocol
 
 from ..config.groups import CUSTOM
-from ..records.plurals import counted
+from ..formatting import counted
 from . import replay_gap
 from .entries import Entry, step_name, step_of
 from .gains import Gain
@@ -294,11 +294,8 @@ def _tool_problems(evidence: Evidence) -> Iterator[Finding]:
         yield evidence.finding(
             "tool_fails", f"{text} Try --warm_start, or another --dialect.", lambda e: e.errors
         )
-    if (
-        evidence.recent
-        and not evidence.is_sampled
-        and (unused := [name for name in tools if not calls[name]])
-    ):
+    unused = [name for name in tools if not calls[name]]
+    if unused and evidence.recent and not evidence.is_sampled:
         yield evidence.finding(
             "tool_unused",
             f"None of the last {len(evidence.recent)} episodes called {', '.join(unused)}. RL cannot reward "

@@ -1,7 +1,6 @@
 """Reading a run folder."""
 
 import json
-import logging
 import math
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -10,19 +9,17 @@ from pathlib import Path
 from typing import Any, Self, TypeVar
 
 from ..config.secrets import without_secrets
-from ..config.stored_precision import SETTINGS_FILE as SETTINGS_FILE
-from ..config.yaml_file import read_yaml
-from ..errors import TextEnvError
+from ..errors import TextEnvError, warn
 from ..records.episode import Episode
-from ..records.escaping import printable
 from . import lines, readers
 from .entries import Entry, label_of, mentions, step_name, step_of, summarise
 from .findings import Finding, find, unchecked
 from .gains import Gain, gains_in
+from .migrations import check_format, read_config
 from .serialization import from_record
+from .trained import SETTINGS_FILE
 
 State = TypeVar("State")
-FORMAT_VERSION = 1
 CONFIG_FILE, METRICS_FILE, SUMMARY_FILE = "config.yaml", "metrics.jsonl", "summary.json"
 STATE_FILE, TENSORS_FILE = "state.json", "state.safetensors"
 """These are part of each checkpoint."""
@@ -46,17 +43,16 @@ class Run:
                 hint = f" A run replaces its checkpoints. For the latest one, pass {run.path.parents[1]}."
             why = "it has no config.yaml" if run.path.exists() else "it does not exist"
             raise TextEnvError(f"{path} is not a run folder: {why}.{hint}")
-        if (found := run.config.get("format_version")) != FORMAT_VERSION:
-            raise TextEnvError(f"{path} has format version {found}; this text-env reads {FORMAT_VERSION}.")
+        check_format(run.config, path)
         return run
 
     @property
     def config(self) -> dict[str, Any]:
-        return read_yaml(self.path / CONFIG_FILE)
+        return read_config(self.path / CONFIG_FILE)
 
     @property
     def shareable_config(self) -> dict[str, Any]:
-        """The settings without passwords and keys, which a run from release 1 may have stored."""
+        """The settings without passwords and keys, which an older run may have stored."""
         return dict(without_secrets(self.config))
 
     @property
@@ -148,9 +144,8 @@ def run_around(path: Path) -> Path:
     whole = path.resolve()
     above = whole.parent.parent if whole.parent.name == "checkpoints" else whole.parent
     if (path / SETTINGS_FILE).is_file() or whole.name in (BASE_FOLDER, START_FOLDER):
-        with suppress(
-            TextEnvError
-        ):  # The model may have been copied into a project with another config.yaml.
+        # The model may have been copied into a project with another config.yaml.
+        with suppress(TextEnvError):
             return Run.open(above).path
     return path
 
@@ -166,14 +161,14 @@ def saved_model(path: Path) -> tuple[Path, dict[str, Any]]:
         warn_if_stale(path)
     else:
         path = _latest_model(Run.open(path))
-    return path, read_yaml(path / SETTINGS_FILE)
+    return path, read_config(path / SETTINGS_FILE)
 
 
 def _latest_model(run: Run) -> Path:
     while not (run.finished and run.final.is_dir()) and (steps := run.checkpoints):
         if readers.hold(checkpoint := run.checkpoint(steps[-1])):  # Otherwise a later one has replaced it.
             state = "has no final/ model" if run.finished else "has not finished"
-            _warn(f"{run.path} {state}, so its latest checkpoint is used, from step {steps[-1]}.")
+            warn(f"{run.path} {state}, so its latest checkpoint is used, from step {steps[-1]}.")
             return checkpoint
     if run.final.is_dir():
         return run.final
@@ -189,11 +184,7 @@ def warn_if_stale(model: Path) -> None:
     """Warn about the final model of a run that was extended, and has not finished again."""
     run = Run(run_around(model))
     if model.resolve() == run.final.resolve() and not run.finished and run.checkpoints:
-        _warn(f"{model} predates its run's extension. The latest checkpoint is step {run.checkpoints[-1]}.")
-
-
-def _warn(message: str) -> None:
-    logging.getLogger(__name__).warning(printable(message))
+        warn(f"{model} predates its run's extension. The latest checkpoint is step {run.checkpoints[-1]}.")
 
 
 def read_state(checkpoint: Path, parse: Callable[[Any], State]) -> State:

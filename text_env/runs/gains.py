@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ..records.plurals import counted
+from ..formatting import counted
 from .entries import Entry
 
 _DIFFERENCES = {"before": "difference", "warm": "rl_difference"}

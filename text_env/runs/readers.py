@@ -11,8 +11,8 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import IO
 
-from ..config.stored_precision import SETTINGS_FILE
 from . import atomic
+from .trained import SETTINGS_FILE
 
 _held: ContextVar[ExitStack | None] = ContextVar("held", default=None)
 

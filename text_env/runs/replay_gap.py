@@ -4,13 +4,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from statistics import median_low
 from typing import Any, NamedTuple
 
-from ..config.stored_precision import precision_in
-
 LARGEST, MEAN = "replay_gap", "replay_gap/mean"
 _FLOAT32_LIMIT = 1e-3
 _MEAN_LIMIT = 0.1
 _LARGEST_LIMIT = 2.0
-"""For half-precision steps of release 1, which did not log the mean."""
+"""For half-precision steps that have no mean."""
 _STEPS = 3
 
 Line = Mapping[str, Any]
@@ -29,8 +27,7 @@ def excess(config: Mapping[str, Any], lines: Sequence[Line]) -> Excess | None:
     In half precision the largest gap proves nothing. It grows with the number of tokens, and rounding can
     send a token to another expert. So those steps log the mean too, and are judged by that.
     """
-    precision = precision_in(config)
-    is_float32 = precision.get("dtype", "float32") == "float32" and not precision.get("load_in_4bit")
+    is_float32 = config.get("dtype", "float32") == "float32" and not config.get("load_in_4bit")
     with_mean = [line for line in lines if line.get(MEAN) is not None]
     others = [line for line in lines if line.get(MEAN) is None and line.get(LARGEST) is not None]
     candidates = list(_sustained(with_mean, MEAN, _MEAN_LIMIT))

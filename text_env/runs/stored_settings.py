@@ -1,22 +1,18 @@
 """Using the settings that a run has stored, to play or resume it. The folder may come from a stranger."""
 
 import glob
-import logging
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from ..config.algorithm_options import stored_ratio_cap
-from ..config.layers import RUN_KEYS, is_same_task
-from ..config.paths import absolute
+from ..config.layers import RUN_KEYS, absolute, is_same_task
 from ..config.secrets import HIDDEN, without_secrets
 from ..config.settings import EvalSettings, TrainSettings
-from ..config.stored_precision import precision_in
-from ..errors import TextEnvError
-from ..records.escaping import printable
+from ..errors import TextEnvError, warn
 from .folder import CONFIG_FILE, Run, run_around
+from .migrations import working_directory
 from .writer import versions
 
 _MACHINE_KEYS = "device", "num_threads", "output_dir", "working_directory"
@@ -42,9 +38,9 @@ def portable(config: Mapping[str, Any]) -> dict[str, Any]:
     known = {*TrainSettings.flat_fields(), *EvalSettings.flat_fields(), *RUN_KEYS}
     if unknown := [str(key) for key in config if key not in known]:
         message = f"Ignoring stored settings that this text-env does not know: {', '.join(unknown)}."
-        logging.getLogger(__name__).warning(printable(message))
+        warn(message)
     safe = known - {*_MACHINE_KEYS, *_UNTRUSTED_KEYS}
-    return {key: value for key, value in config.items() if key in safe} | precision_in(config)
+    return {key: value for key, value in config.items() if key in safe}
 
 
 def stored_settings(
@@ -119,7 +115,7 @@ def resumed_layer(run: Run, chosen: Mapping[str, Any]) -> dict[str, Any]:
     # If the user names the task again, perhaps at a new path, its stored options still apply.
     same_task = {"task": chosen["task"]} if "task" in chosen else {}
     kept = {key: config[key] for key in (*_MACHINE_KEYS[:2], "use_vllm") if key in config}
-    return stored_settings(config | same_task, run.path, chosen) | kept | stored_ratio_cap(config)
+    return stored_settings(config | same_task, run.path, chosen) | kept
 
 
 def without_auto_dtype(layer: Mapping[str, Any]) -> dict[str, Any]:
@@ -130,8 +126,7 @@ def without_auto_dtype(layer: Mapping[str, Any]) -> dict[str, Any]:
 def changed_settings(run: Run, settings: TrainSettings) -> dict[str, Any]:
     """Return the new value of each setting that has changed since the run stopped. Raise if one must not."""
     config, now = run.shareable_config, without_secrets(settings.to_stored())
-    config |= precision_in(config) | {"task_args": without_secrets(task_args_of(config, run.path))}
-    config |= stored_ratio_cap(config)
+    config["task_args"] = without_secrets(task_args_of(config, run.path))
     changed = {
         key: value for key, value in now.items() if config.get(key, value) != value and key != "output_dir"
     }
@@ -161,11 +156,8 @@ def describe_changes(run: Run, changed: Mapping[str, Any]) -> list[str]:
 
 def task_args_of(config: Mapping[str, Any], folder: Path) -> dict[str, Any]:
     """Return the stored task options. A path relative to another working directory becomes absolute."""
-    home, options = config.get("working_directory"), dict(config["task_args"])
-    if home is None:  # Release 1 stored only the run folder as it was typed, from which this may follow.
-        typed, actual = Path(config.get("output_dir") or "/").parts, run_around(folder).resolve().parts
-        home = Path(*actual[: -len(typed)]) if typed and actual[-len(typed) :] == typed else Path.cwd()
-    return options if Path(home) == Path.cwd() else dict(_relocated(options, "", Path(home)))
+    home, options = working_directory(config, run_around(folder)), dict(config["task_args"])
+    return options if home == Path.cwd() else dict(_relocated(options, "", home))
 
 
 def _relocated(value: Any, name: str, home: Path) -> Any:

@@ -17,7 +17,8 @@ from ..errors import TextEnvError, explained
 from ..records.episode import Episode
 from . import atomic, lines
 from .entries import step_name
-from .folder import CONFIG_FILE, FORMAT_VERSION, METRICS_FILE, SUMMARY_FILE, Run
+from .folder import CONFIG_FILE, METRICS_FILE, SUMMARY_FILE, Run
+from .migrations import FORMAT_VERSION
 from .serialization import to_record
 
 _LIBRARIES = ("text-env", "torch", "transformers", "accelerate", "peft", "trl")

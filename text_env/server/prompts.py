@@ -9,7 +9,7 @@ from ..dialects.codec import Codec, FarTooLong
 from ..dialects.dialect import Dialect
 from ..records.episode import Call
 from ..records.segment import Segment
-from ..tasks.conversations import Message
+from ..tasks.data.chats.conversations import Message
 from ..tasks.task import Task
 from .replies import Completion, valid_calls
 from .requests import ApiError, ChatRequest, extended_key

@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from ..dialects import arguments
 from ..dialects.dialect import Dialect, ParsedTurn
+from ..dialects.tools import arguments
 from ..records.episode import Call, Turn
-from ..tasks.conversations import Message
+from ..tasks.data.chats.conversations import Message
 from .requests import ChatRequest
-
-_ANY_TOOL = "Zq7tool"
 
 
 @dataclass(frozen=True)
@@ -68,14 +66,6 @@ def complete_turn(turn: Turn, parsed: ParsedTurn, dialect: Dialect, request: Cha
 def _named(call: Call, request: ChatRequest) -> Call:
     error = None if call.name in request.tools else "unknown_tool"
     return replace(call, arguments=arguments.to_write(call, request.tools), error=error)  # type: ignore[arg-type]
-
-
-def forced_beginning(request: ChatRequest, dialect: Dialect) -> str:
-    """Return the text with which a turn must begin, so that it makes the call that `tool_choice` requires."""
-    if request.required_call is None:
-        return ""
-    before = dialect.write(ParsedTurn([Call(_ANY_TOOL, {})]), request.tools).partition(_ANY_TOOL)[0]
-    return before + request.required_call
 
 
 class Streamer:

@@ -11,11 +11,12 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from ..dialects.arguments import example, manual
-from ..tasks.cells import BadCell
-from ..tasks.conversations import Message, read_messages
-from ..tasks.schema import TooComplex, kinds, limited_work
-from ..tasks.tool import Tool, declared_tools
+from ..dialects.stopping import TurnOptions
+from ..dialects.tools.arguments import example, manual
+from ..tasks.data.cells import BadCell
+from ..tasks.data.chats.conversations import Message, read_messages
+from ..tasks.tools.schema import TooComplex, kinds, limited_work
+from ..tasks.tools.tool import Tool, declared_tools
 
 _WITHOUT_EFFECT = {
     *("model", "user", "metadata", "store", "service_tier", "safety_identifier"),
@@ -88,6 +89,11 @@ class ChatRequest:
     required_call: str | None
     """The tool that the reply must call. It is empty if any tool will do, and None if no call is required."""
     options: Options
+
+    @property
+    def turn_options(self) -> TurnOptions:
+        options = self.options
+        return TurnOptions(options.token_limit, self.stop, self.required_call, options.sampling, options.seed)
 
     @cached_property
     def keys(self) -> list[str]:

@@ -1,6 +1,5 @@
 """Loading the task that the settings name, and filling in the settings from its and the model's defaults."""
 
-import logging
 from collections.abc import Collection, Mapping
 from copy import copy
 from pathlib import Path
@@ -10,10 +9,10 @@ from ..config.algorithm_options import check_algorithm_options, implied_algorith
 from ..config.layers import Layer, absolute_task, is_same_task, is_stored, merge_layers
 from ..config.requests import request_defaults
 from ..config.settings import PlaySettings, TrainSettings
-from ..config.stored_precision import precision_in
-from ..config.trained import FORMAT_KEYS, PLAY_KEYS, config_of, only
 from ..config.unused import unused_settings
-from ..errors import TextEnvError
+from ..errors import TextEnvError, warn
+from ..runs.migrations import with_earlier_defaults
+from ..runs.trained import FORMAT_KEYS, PLAY_KEYS, PRECISION_KEYS, config_of, only
 from .loading import load_task
 from .needs import DERIVED_LIMITS, is_other_task, with_needs
 from .task import Task
@@ -25,6 +24,7 @@ AnySettings = TypeVar("AnySettings", bound=PlaySettings)
 
 def resolve(kind: type[AnySettings], *layers: Layer) -> tuple[Task, AnySettings]:
     """Return the task and the validated settings. Later layers win, and all win over the task's defaults."""
+    layers = tuple(with_earlier_defaults(layer) if is_stored(layer) else layer for layer in layers)
     merged, fields = merge_layers(layers, kind), kind.flat_fields()
     reference = merged.get("task", fields["task"].default)
     if not isinstance(reference, Task | str | Path):
@@ -56,7 +56,7 @@ def resolve(kind: type[AnySettings], *layers: Layer) -> tuple[Task, AnySettings]
     values = {key: value for key, value in merge_layers(implied, kind).items() if key in fields}
     values |= {key: _absolute_if_folder(values[key]) for key in values.keys() & _MODEL_KEYS}
     if values.get("use_peft") is not False:  # Training all weights needs them in float32.
-        values |= {key: value for key, value in precision_in(trained).items() if key not in merged}
+        values |= {key: value for key, value in only(PRECISION_KEYS, trained).items() if key not in merged}
     _check_conflicts(task, values)
     settings = kind.from_flat(values)
     if isinstance(settings, TrainSettings):
@@ -65,7 +65,7 @@ def resolve(kind: type[AnySettings], *layers: Layer) -> tuple[Task, AnySettings]
         current = (layer for layer in layers if not is_stored(layer) and layer.get("algorithm", name) == name)
         check_algorithm_options(settings.algorithm, {key for layer in current for key in layer})
     for message in unused_settings(settings, chosen, task_has_endpoint=bool(endpoints)):
-        logging.getLogger(__name__).warning(message)
+        warn(message)
     return task, settings
 
 

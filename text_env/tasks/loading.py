@@ -1,6 +1,7 @@
 """Loads a task from its registered name or its file, and applies its options."""
 
 import copy
+import hashlib
 import importlib.util
 import sys
 from collections.abc import Callable, Mapping
@@ -17,7 +18,7 @@ from ..config.seeds import keyed_seed
 from ..config.yaml_file import Unquoted
 from ..errors import TextEnvError, unknown, users_code
 from .task import Task
-from .tool import BadArguments, Tool, wrap
+from .tools.tool import BadArguments, Tool, wrap
 
 _JSON_TYPES: dict[type, str] = {str: "string", bool: "boolean", int: "integer", float: "number"}
 
@@ -163,3 +164,10 @@ def _from_file(path: Path) -> Any:
             f"{path} defines no `task`. Add a line such as: task = Task(simulation=MySimulation)"
         )
     return module.task
+
+
+def file_hash(reference: str | None) -> str | None:
+    """Return a hash of a task file that ignores line endings, or None if the task is not a readable file."""
+    if reference is None or not is_task_file(reference) or not Path(reference).is_file():
+        return None
+    return hashlib.sha256(Path(reference).read_bytes().replace(b"\r\n", b"\n")).hexdigest()[:16]

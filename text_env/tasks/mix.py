@@ -7,10 +7,10 @@ from typing import Any, Self
 
 from ..errors import TextEnvError, unknown
 from ..records.episode import Episode, Problem, Split
-from .generated import GeneratedQuestions
-from .listed import ListedQuestions
 from .loading import load_task
 from .needs import DERIVED_LIMITS, shared_defaults
+from .problems.generated import GeneratedQuestions
+from .problems.listed import ListedQuestions
 from .simulation import Simulation, finite
 from .task import Task
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from ..config.layers import is_task_file
 from ..config.settings import PlaySettings
-from ..config.trained import FORMAT_KEYS
-from .identity import file_hash
+from ..runs.trained import FORMAT_KEYS
+from .loading import file_hash
 from .task import Task
 
 DERIVED_LIMITS = "max_new_tokens", "max_tool_response"

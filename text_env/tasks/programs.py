@@ -9,7 +9,7 @@ from typing import Any
 
 from ..config.secrets import without_secrets
 from ..errors import TextEnvError
-from .rows import Row
+from .data.rows import Row
 
 PROGRAM_DEFAULTS = {"dialect": "chat", "max_turns": 16}
 

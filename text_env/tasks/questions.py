@@ -9,13 +9,13 @@ from typing import Any
 
 from ..errors import TextEnvError
 from ..records.episode import Episode
-from .cells import BadCell, as_text, as_text_or_json, is_blank
-from .generated import GeneratedQuestions
-from .listed import ListedQuestions
-from .rows import Row, RowReader
-from .shards import locate
+from .data.cells import BadCell, as_text, as_text_or_json, is_blank
+from .data.formats.arrow import rows_of_batch
+from .data.rows import Row, RowReader
+from .data.tables import locate, read_files, rows_of_frame
+from .problems.generated import GeneratedQuestions
+from .problems.listed import ListedQuestions
 from .simulation import Score, Simulation
-from .tables import read_files, rows_of_batch, rows_of_frame
 
 RewardFunction = Callable[[Episode, Row], Score]
 

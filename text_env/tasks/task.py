@@ -16,19 +16,20 @@ from ..config.groups import DialectName
 from ..config.seeds import keyed_seed
 from ..errors import TextEnvError, unknown
 from ..records.episode import Episode, Problem, Split
-from .generated import SEED_RANGES, GeneratedQuestions, SeededProblems
-from .listed import ListedQuestions, SplitRecord
-from .numerals import BOX
-from .problem_identity import Identify
+from ..runs.migrations import RULES_VERSION, WORDING_VERSION, Rules, rules_of, wording_version
+from .data.identity import Identify
+from .data.row_fields import check_questions, naming, offered_tools, shown_question
+from .data.rows import COLUMNS, Row, RowReader, SimulationRowReader, original_cells
+from .problems.generated import SEED_RANGES, GeneratedQuestions, SeededProblems
+from .problems.listed import ListedQuestions, SplitRecord
+from .problems.splits import SPLIT_VERSION
 from .programs import PROGRAM_DEFAULTS, Program, check_program
 from .questions import Question, RewardFunction, questions_from
-from .reward_funcs import reward_funcs_from
-from .rewards import BUILTIN_REWARDS, BuiltinReward
-from .row_fields import check_questions, naming, offered_tools, shown_question
-from .rows import COLUMNS, Row, RowReader, SimulationRowReader, original_cells
+from .rewards.answers import BUILTIN_REWARDS, BuiltinReward
+from .rewards.numerals import BOX
+from .rewards.reward_funcs import reward_funcs_from
 from .simulation import Simulation, Unscored, finite, tool_names
-from .splits import SPLIT_VERSION
-from .tool import Function, Tool, by_name, wrap
+from .tools.tool import Function, Tool, by_name, wrap
 
 ScriptedPolicy = Callable[[str], Generator[Any, Any, str | None]]
 """A generator function that takes the problem's text.
@@ -38,7 +39,6 @@ It yields a call or a list of calls, is sent their results, and finally returns 
 Statistics = Callable[[Sequence[Episode]], Mapping[str, Any]]
 Writer = Callable[[Sequence[Problem]], Sequence[str | None]]
 
-_WORDING_VERSION = 2  # Raise this with any change to the instructions that text-env adds to a prompt.
 _SIGNS_OF_DIALECTS = {"<request>": "request_call", "<submit>": "request_call", "TOOL_CALL:": "line"}
 _WRAPPING_TOOLS = Lock()
 _READS_DATA = ContextVar("reads_data", default=True)
@@ -184,7 +184,7 @@ class Task:
                 function.check_signature(self.column_names)
         self.origin: tuple[str, Mapping[str, Any], Mapping[str, Any]] | None = None
         """The name or file that the task was loaded from, its options, and the flags for its endpoints."""
-        self.wording_version = _WORDING_VERSION
+        self.wording_version = WORDING_VERSION
         """The version of the instructions that text-env adds to prompts. A stored run keeps its own."""
         self.least_limits: dict[str, int] = {}
         """Lower bounds for the limits that follow from the model's context window."""
@@ -194,7 +194,7 @@ class Task:
             self.levels, None if splits is None else _checked_splits(splits), identity
         )
         self.split_version = SPLIT_VERSION
-        self.rules_version = 2
+        self.rules_version = RULES_VERSION
         """The version of the rules for reading rows and rewards. Only a stored run keeps an earlier one."""
         self.earlier_records: list[SplitRecord] = []
         """The splits of other data that the model was trained on. A run passes them on with its own."""
@@ -260,8 +260,8 @@ class Task:
     @property
     def wording(self) -> dict[str, Any]:
         """Everything that the model is told about the task. A run stores it for `load_agent`."""
-        version = {} if self.wording_version == 1 else {"version": self.wording_version}
-        return version | {
+        return {
+            "version": self.wording_version,
             "instructions": self.instructions,
             "prompt": dict(self.prompt) if isinstance(self.prompt, Mapping) else self.prompt,
             "answer_keyword": self.answer_keyword,
@@ -269,9 +269,13 @@ class Task:
             "simulated": self.simulation is not None,
         }
 
+    @property
+    def rules(self) -> Rules:
+        return rules_of(self.rules_version)
+
     def keep_wording(self, stored: Mapping[str, Any] | None) -> None:
         """Use the version of a run's stored `wording`."""
-        self.wording_version = version_of(stored)
+        self.wording_version = wording_version(stored)
 
     def problems(self, split: Split, seed: int = 0, level: str | None = None) -> Iterator[Problem]:
         """Yield a split's problems endlessly, from one level or from all. None repeats within an epoch.
@@ -338,8 +342,8 @@ class Task:
 
     @property
     def _follows_rows(self) -> bool:
-        """Whether a question's row can choose its system text and its tools. Earlier runs ignored both."""
-        return self.simulation is None and self.rules_version > 1
+        """Whether a question's row can choose its system text and its tools."""
+        return self.simulation is None and self.rules.rows_choose_system_text_and_tools
 
     def close(self, simulation: Simulation) -> Any:
         return simulation.close()
@@ -389,16 +393,6 @@ def without_data() -> Iterator[None]:
         yield
     finally:
         _READS_DATA.reset(token)
-
-
-def version_of(wording: Mapping[str, Any] | None) -> int:
-    """Return the version of a run's stored `wording`. Release 1 stored no version."""
-    version = wording.get("version", 1) if isinstance(wording, Mapping) else 1
-    if version not in range(1, _WORDING_VERSION + 1):
-        raise TextEnvError(
-            f"The run's prompts have version {version!r}, which this text-env does not know. Upgrade it."
-        )
-    return int(version)
 
 
 def _answer_line(keyword: str, answer: str) -> str:
@@ -476,3 +470,8 @@ def _checked_splits(splits: Mapping[str, Sequence[int]]) -> dict[str, list[int]]
                     "Remove it from one of them."
                 )
     return {name: list(map(int, seeds)) for name, seeds in splits.items()}
+
+
+def held_out_problems(task: Task, split: Split, count: int, seed: int) -> list[Problem]:
+    """Return the first problems of a split. Every player gets the same, so that scores are paired."""
+    return list(islice(task.problems(split, seed), count))

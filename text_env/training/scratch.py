@@ -9,10 +9,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
 from ..config.settings import PlaySettings
-from ..environment import TextEnvironment
 from ..errors import TextEnvError
-from ..models.loading import without_progress_bars
+from ..models.loading.source import without_progress_bars
 from ..rollout.players.scripted import ScriptedPlayer
+from ..rollout.runner import Runner
 from ..runs import atomic
 from ..tasks.task import Task
 
@@ -77,6 +77,6 @@ def fit_tokenizer(texts: Iterable[str], vocabulary: int) -> PreTrainedTokenizerF
 def _texts(task: Task, settings: PlaySettings) -> Iterator[str]:
     problems = list(islice(task.problems("train", settings.seed), _EPISODES_PER_POLICY))
     for name in task.policies:
-        environment = TextEnvironment.from_settings(task, settings, ScriptedPlayer.of_task(task, name))
-        for episode in environment.play_in_batches(task, problems, 0):
+        runner = Runner.from_settings(task, settings, ScriptedPlayer.of_task(task, name))
+        for episode in runner.play(task, problems, 0):
             yield from (segment.text for history in episode.histories for segment in history.segments)

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from ..errors import Terminated
-from ..models.collectives import WHILE_WAITING
+from ..models.distributed.collectives import WHILE_WAITING
 
 _SIGNALS = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
 _SHORT_WAIT_SECONDS = 2  # `accelerate launch` sends SIGKILL 5 seconds after SIGTERM.

@@ -6,7 +6,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from ..errors import TextEnvError
-from .curriculum import CurriculumProgress
+from .sampling.curriculum import CurriculumProgress
 
 
 class _Stored(BaseModel):

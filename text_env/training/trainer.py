@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from copy import deepcopy
 from typing import Any
 
 from torch import Tensor
@@ -13,24 +12,21 @@ from ..algorithms.algorithm import Algorithm, Group
 from ..config.groups import StepSettings, WarmStartSettings
 from ..config.seeds import keyed_seed
 from ..errors import TextEnvError
-from ..models.allocator import release_freed_memory
-from ..models.precision import is_half_precision
-from ..models.shards import is_sharded
+from ..models.loading.precision import is_half_precision
 from ..records.episode import Episode, Problem
-from ..tasks.reward_funcs import TrainerState
+from ..tasks.rewards.reward_funcs import TrainerState
 from . import signals
 from .callbacks.callback import Callback
-from .correction import Correction
-from .demonstrations import Demonstrations
-from .kl_penalty import KLPenalty
-from .metrics import episode_metrics, update_metrics
-from .optimiser import scheduled_rate
 from .rollback import Rollback, prepare_rollback
-from .rollouts import Rollouts
-from .state import KLState, LearningState, RunState, storable_state
-from .targets import examples_for
-from .update import Update
-from .warm_start import batch_count, sft_batches
+from .sampling.rollouts import Rollouts
+from .sft.demonstrations import Demonstrations
+from .sft.warm_start import batch_count, sft_batches
+from .state import LearningState, RunState, storable_state
+from .update.correction import Correction
+from .update.kl_penalty import KLPenalty
+from .update.metrics import episode_metrics, update_metrics
+from .update.optimiser import scheduled_rate
+from .update.update import Update, examples_for
 
 _MAX_EMPTY_STEPS = 5
 
@@ -53,7 +49,7 @@ class Trainer:
         settings: StepSettings,
         seed: int,
     ) -> None:
-        self.task, self.environment, self.problems = rollouts.task, rollouts.environment, rollouts.problems
+        self.task, self.runner, self.problems = rollouts.task, rollouts.runner, rollouts.problems
         self.rollouts, self.correction = rollouts, correction
         self.algorithm, self.kl_penalty, self.update = algorithm, kl_penalty, update
         self.settings, self.seed = settings, seed
@@ -63,6 +59,7 @@ class Trainer:
         self.weights_match_state = True
         self._learning_rate: float = self.optimizer.defaults["lr"]
         self._empty_steps = 0
+        self._components = rollouts, kl_penalty, update  # Each has its own fields in `LearningState`.
         self.state = RunState(learning=self._learning_state(step=0))
 
     def train(self, last_step_is_logged: bool = True) -> list[Episode]:
@@ -87,7 +84,6 @@ class Trainer:
         episodes = self._roll_out(step)
         self._notify(lambda callback: callback.on_rollout_end(self, episodes))
         played = time.perf_counter()
-        release_freed_memory(played - started)
 
         with self._changing_weights(prepare_rollback(self.optimizer)):
             metrics = {"step": step} | episode_metrics(episodes) | self.learn(episodes)
@@ -97,8 +93,8 @@ class Trainer:
                 self._notify(lambda callback: callback.on_update_end(self, metrics, episodes))
                 self.state.learning, self.state.metrics = self._learning_state(step), metrics
                 self.state.seconds += time.perf_counter() - started
-                self.weights_match_state, self.rollouts.version = True, step
-        release_freed_memory(time.perf_counter() - started)
+                self.weights_match_state = True
+                self.rollouts.note_version(step)
         return episodes, self._end_step(episodes)
 
     def play(
@@ -116,7 +112,7 @@ class Trainer:
             return metrics
         mismatch = self.correction.measure(selected, self.state.step)
         kl_coef, kl_metrics = self.kl_penalty.measure(selected)
-        if not (examples := examples_for(self.algorithm, groups, kl_coef, self.correction)):
+        if not (examples := examples_for(self.algorithm, groups, kl_coef, self.correction.weights)):
             return metrics | kl_metrics | mismatch
         metrics["learning_rate"] = self._set_learning_rate()
         reports = self.update(self.algorithm, examples, keyed_seed(self.seed, "minibatches", self.state.step))
@@ -156,40 +152,29 @@ class Trainer:
 
     def weights_replaced(self, step: int) -> None:
         """Note that the policy now has the weights of another step. It can play, but not train further."""
-        self.rollouts.version = step
-        self.weights_match_state = self.rollouts.engine_has_weights = False
+        self.weights_match_state = False
+        self.rollouts.note_new_weights()
+        self.rollouts.note_version(step)
 
     def tensors(self) -> dict[str, Tensor]:
-        """Return the optimiser's state and the reference model's weights, by name, for a checkpoint."""
-        optimiser = {
-            f"{key}/{name}": tensor
-            for name, weight in self.policy.named_parameters()
-            for key, tensor in self.optimizer.state.get(weight, {}).items()
-        }
-        reference = self.kl_penalty.reference if self.state.step else None
-        return optimiser | {
-            f"reference/{name}": t for name, t in (reference.frozen if reference else {}).items()
-        }
+        """Return a checkpoint's tensors, by label. The reference model is frozen at the first RL step."""
+        return self.update.tensors() | (self.kl_penalty.tensors() if self.state.step else {})
 
     def restore(self, state: RunState, tensors: Mapping[str, Tensor]) -> None:
         """Continue from a checkpoint. The policy must already have that checkpoint's weights."""
-        self.state, learning, kl_penalty = state, deepcopy(state.learning), self.kl_penalty
-        self.rollouts.version = state.step
-        self._empty_steps, kl_penalty.adapter_is_new = learning.empty_steps, learning.adapter_is_new
-        if learning.kl.initial_coef == kl_penalty.initial_coef:  # Otherwise the user has changed kl_coef.
-            kl_penalty.controller.value = learning.kl.coef
-        self.algorithm.load_state(learning.algorithm)
-        self.problems.curriculum.restore(learning.curriculum)
-        if self.update.accelerator.scaler and learning.scaler:
-            self.update.accelerator.scaler.load_state_dict(learning.scaler)
-        weights = dict(self.policy.named_parameters())
-        for label, tensor in tensors.items():
-            key, _, name = label.partition("/")
-            if key == "reference":
-                if kl_penalty.reference is not None:
-                    kl_penalty.reference.frozen[name].copy_(tensor)
-            elif (weight := weights[name]).requires_grad:  # A checkpoint may have state for an unused critic.
-                self.optimizer.state[weight][key] = tensor.to(weight.device, copy=not is_sharded(tensor))
+        self.state, stored = state, state.learning.model_dump(by_alias=False)
+        self._empty_steps = state.learning.empty_steps
+        self.algorithm.load_state(stored["algorithm"])
+        for component in self._components:
+            component.load_state(stored)
+        self.kl_penalty.load_tensors(tensors)
+        self.update.load_tensors(tensors)
+
+    def _learning_state(self, step: int) -> LearningState:
+        fields = {"step": step, "empty_steps": self._empty_steps, "algorithm": storable_state(self.algorithm)}
+        for component in self._components:
+            fields |= component.state()
+        return LearningState.model_validate(fields)
 
     def _roll_out(self, step: int) -> list[Episode]:
         """Play a batch, and then any further problems that the algorithm asks for."""
@@ -206,18 +191,6 @@ class Trainer:
         size = self.algorithm.episodes_per_problem
         starts = range(0, len(episodes), size)
         return [list(filter(is_trainable, episodes[start : start + size])) for start in starts]
-
-    def _learning_state(self, step: int) -> LearningState:
-        scaler = self.update.accelerator.scaler
-        return LearningState(
-            step=step,
-            empty_steps=self._empty_steps,
-            adapter_is_new=self.kl_penalty.adapter_is_new,
-            kl=KLState(initial_coef=self.kl_penalty.initial_coef, coef=self.kl_penalty.controller.value),
-            algorithm=storable_state(self.algorithm),
-            curriculum=deepcopy(self.problems.curriculum.progress),
-            scaler=scaler and scaler.state_dict(),
-        )
 
     def _end_step(self, episodes: list[Episode]) -> dict[str, Any]:
         metrics = dict(self.state.metrics)
@@ -262,7 +235,8 @@ class Trainer:
                 stack.enter_context(
                     signals.deferred(lambda: self._notify(lambda c: c.on_interrupt_delayed(self)))
                 )
-            self.weights_match_state = self.rollouts.engine_has_weights = False
+            self.weights_match_state = False
+            self.rollouts.note_new_weights()
 
         # accelerate's wrapper does not pass hooks on to the optimiser inside it.
         optimizer = getattr(self.optimizer, "optimizer", self.optimizer)

@@ -67,11 +67,9 @@ def openenv_task(
         def step(self: Environment, /, **arguments: Any) -> Outcome:
             assert self.session is not None
             result = self.session.ask("step", to_action(arguments))
-            observation, is_done, reward = (
-                result["observation"],
-                bool(result.get("done")),
-                result.get("reward"),
-            )
+            observation = result["observation"]
+            is_done = bool(result.get("done"))
+            reward = result.get("reward")
             text = to_text(observation)
             if "tool_name" in observation and observation.get("error") and not (is_done or reward):
                 raise BadArguments(text.removeprefix("Tool error: "))  # It must not count as a turn played.
@@ -103,10 +101,8 @@ class _Full(TextEnvError):
 
 class _Session:
     def __init__(self, url: str) -> None:
-        self._url, self._errors = (
-            url,
-            (OSError, require("websockets.exceptions", "websockets").WebSocketException),
-        )
+        self._url = url
+        self._errors = (OSError, require("websockets.exceptions", "websockets").WebSocketException)
         connect = require("websockets.sync.client", "websockets").connect
         try:
             # A step may keep the server too busy to answer a ping. Tools have their own time limit.

@@ -102,11 +102,7 @@ def task(
         splits={"train": range(1, games + 1), **_HELD_OUT_SEEDS},
         policies={"walkthrough": walkthrough},
         # Episodes compile their games one after another, which would run into a time limit.
-        defaults={
-            "max_turns": 3 * quest_length,
-            "tool_timeout": None,
-            "eval_episodes": 100,
-        },
+        defaults={"max_turns": 3 * quest_length, "tool_timeout": None, "eval_episodes": 100},
     )
 
 

@@ -15,6 +15,7 @@ from textual.widgets.option_list import Option
 from textual.worker import get_current_worker
 
 from text_env import Entry, Run, TextEnvError, printable
+from text_env.formatting import counted
 
 from .. import listing, verdict
 from ..chart import chart
@@ -23,7 +24,6 @@ from ..listing import ORDERS, Reader
 from ..query import NOT_SEARCHED, Filter
 from ..tokens import Block
 from ..transcript import Transcript
-from ..wording import counted
 from .reading import TranscriptPanel
 from .rows import Rows
 

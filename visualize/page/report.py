@@ -10,13 +10,13 @@ from itertools import chain
 from typing import Any
 
 from text_env import Entry, Run, printable
+from text_env.formatting import counted
 
 from .. import colours, verdict
 from ..curves import MAX_POINTS, MetricLines, main_keys, mean_curve, metric_keys
 from ..listing import Reader, gain, run_labels
 from ..seeds import SeedGroup, comparisons, seed_groups
 from ..tokens import SEARCHED_LABELS
-from ..wording import counted
 from .selection import Selection, gaps
 
 EPISODE_BYTES = 12_000_000

@@ -8,11 +8,11 @@ from itertools import chain, zip_longest
 from typing import TypeVar
 
 from text_env import Entry, Run, printable
+from text_env.formatting import format_ranges
 
 from .. import listing
 from ..curves import MetricLines
 from ..listing import EVALUATIONS
-from ..wording import ranges
 
 Item = TypeVar("Item")
 _FIRST_HELD_OUT_PROBLEMS = 20
@@ -99,7 +99,7 @@ def _named(files: Sequence[Coverage]) -> str:
     parts = [file.title for file in files if file not in steps]
     for kind, prefix in ("validation", "the validation at "), ("step", ""):
         if numbers := [int(step) for file, step in steps.items() if file.kind == kind]:
-            parts.append(f"{prefix}step{'s' * (len(numbers) > 1)} {ranges(numbers)}")
+            parts.append(f"{prefix}step{'s' * (len(numbers) > 1)} {format_ranges(numbers)}")
     return "; ".join(parts)
 
 

@@ -52,7 +52,7 @@ def trainer(served, in_tmp, request):
 
 
 def generate(trainer, *requests):
-    return trainer.environment.player.engine.generate(requests)
+    return trainer.runner.player.engine.generate(requests)
 
 
 def replayed(trainer, generation):
@@ -114,7 +114,7 @@ def test_new_weights_reach_the_server_and_its_prefix_cache(trainer):
             for name, weight in trainer.policy.model.named_parameters():
                 if weight.requires_grad and "v_proj" in name:
                     weight.add_(0.02 * torch.randn(weight.shape, generator=torch.Generator().manual_seed(0)))
-        trainer.environment.player.engine.set_weights(trainer.policy)
+        trainer.runner.player.engine.set_weights(trainer.policy)
         (after,) = generate(trainer, request)
         assert after.logprobs == pytest.approx(replayed(trainer, after), abs=1e-3)
         assert before.logprobs != pytest.approx(replayed(trainer, before), abs=1e-3)
@@ -135,6 +135,7 @@ def two_questions(row, llm):
     ) % 2 + len(first.content or "")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("task", "settings"),
     [

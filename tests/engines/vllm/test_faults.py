@@ -13,7 +13,7 @@ from tests.vllm_stand_in import StandIn
 from text_env import Callback, Run, TextEnvError, evaluate, train
 from text_env.engines.vllm.requirements import Requirements
 
-pytestmark = pytest.mark.usefixtures("in_tmp")
+pytestmark = [pytest.mark.usefixtures("in_tmp"), pytest.mark.long]
 BOTH = pytest.mark.parametrize("use_peft", [True, False], ids=["LoRA", "all weights"])
 
 

@@ -9,11 +9,11 @@ from tests.server import HANG, FakeServer, completion
 from text_env import Endpoint, Outcome, Run, Simulation, Task, TextEnvError, tool
 from text_env.cli.main import main
 from text_env.config.settings import EvalSettings
-from text_env.models.endpoint import endpoint_for
-from text_env.models.replies import NoReply
+from text_env.endpoints.endpoint import endpoint_for
+from text_env.endpoints.replies import NoReply
 from text_env.records.episode import Problem
+from text_env.rollout.execution.threads import ThreadPool
 from text_env.rollout.players.endpoint import EndpointPlayer
-from text_env.rollout.threads import ThreadPool
 
 KEY = "sk-a-secret/key-1234"
 HELLO = [{"role": "user", "content": "Hello."}]

@@ -14,12 +14,13 @@ import openai
 import pytest
 
 from tests.programs import CALL, DOUBLE, ROWS, ask, client, doubler, doubling, play, reciting, user
-from text_env import Problem, Task, TextEnvError, TextEnvironment, Unscored
+from tests.scripts import first_difference
+from text_env import Problem, Task, TextEnvError, Unscored
+from text_env.config.seeds import HELD_OUT_KEY
 from text_env.config.settings import PlaySettings
 from text_env.engines.engine import SamplingParams
-from text_env.evaluation.held_out import HELD_OUT_KEY
-from text_env.evaluation.replay import first_difference
-from text_env.training.metrics import episode_metrics
+from text_env.rollout.runner import Runner
+from text_env.training.update.metrics import episode_metrics
 
 
 def said(llm, messages, **options):
@@ -442,9 +443,9 @@ def test_a_refusal_that_the_program_hides_is_reported_and_never_scored(caplog):
 def test_only_an_evaluation_samples_as_the_program_asks(key, chosen, sampling, caplog):
     task = Task(rollout=lambda row, llm: len(said(llm, "Hi.", temperature=0, top_p=0.5, seed=3)), data=ROWS)
     player = reciting("Hello.")
-    environment = TextEnvironment.from_settings(task, PlaySettings.from_flat({"dialect": "chat"}), player)
-    environment.chosen_sampling = chosen
-    list(environment.play_in_batches(task, [Problem("train", 0)] * 2, key))
+    runner = Runner.from_settings(task, PlaySettings.from_flat({"dialect": "chat"}), player)
+    runner.chosen_sampling = chosen
+    list(runner.play(task, [Problem("train", 0)] * 2, key))
     ((first, second),) = player.engine.batches
     assert (first.sampling, first.seed == second.seed) == (sampling, key == HELD_OUT_KEY)
     assert caplog.text.count("override the program's temperature") == (sampling.temperature != 0)

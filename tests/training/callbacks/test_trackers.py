@@ -104,6 +104,7 @@ def log_records(log):
             record = b""
 
 
+@pytest.mark.long
 def test_trackio_gets_the_metrics_and_a_table(toy_model, in_tmp, monkeypatch):
     """In a process of its own, as trackio chooses its folder when it is imported."""
     monkeypatch.setenv("TRACKIO_DIR", str(in_tmp / "trackio"))

@@ -89,6 +89,7 @@ def misleading_task():
     )
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("use_peft", [False, True])
 def test_early_stopping_keeps_the_best_model(toy_model, use_peft):
     settings = {"model": toy_model, "max_steps": 30, "batch_size": 32, "eval_steps": 2, "eval_episodes": 32}

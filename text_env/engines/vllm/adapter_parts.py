@@ -7,7 +7,7 @@ from typing import Any
 
 from peft.tuners.lora import LoraLayer, ParamWrapper
 
-from ...models.passes import Model
+from ...models.forward.passes import Model
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """An engine that sends token ids to vLLM servers, and gets token ids and log-probabilities back."""
 
-import logging
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -10,15 +9,15 @@ from queue import Empty, SimpleQueue
 from threading import Thread
 
 from ...config.seeds import keyed_seed
-from ...errors import TextEnvError
-from ...models.distributed import SINGLE_PROCESS, Processes
+from ...errors import TextEnvError, warn
+from ...models.distributed.processes import SINGLE_PROCESS, Processes
 from ...models.policy import Policy
 from ..engine import Engine, Generation, GenerationRequest
 from ..sampling import require_finite
 from .probe import verify
 from .replica import Deployment, Replica
 from .requirements import Requirements
-from .server import Completion, Server, Tokens
+from .server import CompletionRequest, Server, Tokens
 from .weights import Weights
 
 _POLL_SECONDS = 0.02  # `step` returns this often, so that the scheduler can add requests.
@@ -141,7 +140,9 @@ class VLLMEngine(Engine):
                 return
         context, stream = generation.context, _Stream(generation)
         seed = keyed_seed(*request.seed, len(context))
-        completion = Completion("", context, generation.tokens_left, request.sampling, seed, request.eos_ids)
+        completion = CompletionRequest(
+            "", context, generation.tokens_left, request.sampling, seed, request.eos_ids
+        )
         # The first part of the seed is the episode's. Its turns therefore find their prefix cached.
         replica = self._replicas[request.seed[0] % len(self._replicas)]
 
@@ -202,16 +203,13 @@ class VLLMEngine(Engine):
             raise
 
     def _give_notices(self, policy: Policy) -> None:
-        log = logging.getLogger(__name__)
         if self._window < (self._requirements.max_length or policy.window or 0):
-            log.warning(f"Contexts are limited to {self._window} tokens, which is vLLM's --max-model-len.")
+            warn(f"Contexts are limited to {self._window} tokens, which is vLLM's --max-model-len.")
         if not self.is_exact:
             gap = max(
                 replica.deployment.verified.first_gap for replica in self._replicas if replica.deployment
             )
-            log.warning(
-                f"vLLM's log-probabilities differ from the model's by {gap:.2g}, as in half precision."
-            )
+            warn(f"vLLM's log-probabilities differ from the model's by {gap:.2g}, as in half precision.")
 
 
 def _has_forced_tokens(generation: Generation) -> bool:

@@ -12,7 +12,7 @@ from ...errors import TextEnvError
 from ...models.policy import Context, Policy
 from ..engine import SamplingParams
 from .adapter_parts import AdapterPart, optional_parts
-from .server import Completion, Server, Tokens
+from .server import CompletionRequest, Server, Tokens
 
 _PROMPT_TOKENS = 136  # This is more than a block of vLLM's prefix cache, so a stale block shows.
 _ANSWER_TOKENS = 8
@@ -28,7 +28,7 @@ def probe_prompt(vocabulary: int, window: int, variant: int = 0) -> list[int]:
 
 
 def ask(server: Server, model: str, prompt: list[int]) -> Tokens:
-    return server.complete(Completion(model, prompt, _ANSWER_TOKENS, SamplingParams(temperature=0)))
+    return server.complete(CompletionRequest(model, prompt, _ANSWER_TOKENS, SamplingParams(temperature=0)))
 
 
 def difference(first: Tokens, second: Tokens) -> float:

@@ -7,7 +7,7 @@ from threading import Lock
 
 from ...errors import TextEnvError
 from .probe import Verified, ask, difference
-from .server import Completion, NotFound, Server, Tokens, Unavailable
+from .server import CompletionRequest, NotFound, Server, Tokens, Unavailable
 from .weights import Weights
 
 _MAX_RESTORATIONS = 5
@@ -30,14 +30,14 @@ class Replica:
         self._lock = Lock()
         self._changes = 0  # This grows when a restoration of the weights begins, and when it ends.
 
-    def stream(self, completion: Completion, receive: Callable[[Tokens], bool]) -> None:
+    def stream(self, completion: CompletionRequest, receive: Callable[[Tokens], bool]) -> None:
         """Pass tokens to `receive` until it returns False. If the server fails midway, end early."""
         for _ in range(_MAX_RESTORATIONS):
             if self.server.patiently(lambda: self._attempt(completion, receive)):
                 return
         raise TextEnvError(f"{self.server.name} keeps losing its weights, so another run may be using it.")
 
-    def _attempt(self, completion: Completion, receive: Callable[[Tokens], bool]) -> bool:
+    def _attempt(self, completion: CompletionRequest, receive: Callable[[Tokens], bool]) -> bool:
         """Return False if the server first needed its weights again."""
         server, deployment, changes, has_begun = self.server, self.deployment, self._changes, False
         assert deployment is not None, "set_weights() must be called first"

@@ -1,15 +1,14 @@
 """What a vLLM server must have been started with, and the command that starts it so."""
 
-import logging
 import shlex
 import socket
 from dataclasses import dataclass
 from urllib.parse import urlsplit
 
-from ...errors import TextEnvError
+from ...errors import TextEnvError, warn
 from ..engine import SamplingParams
 from .probe import probe_prompt
-from .server import Completion, Server, Unavailable
+from .server import CompletionRequest, Server, Unavailable
 
 _LORA_RANKS = 8, 16, 32, 64, 128, 256, 320, 512  # These are the values that vLLM accepts.
 _OWN_GPU_SHARE, _SHARED_GPU_SHARE = 0.9, 0.3  # Without a limit, vLLM takes all of a GPU's memory.
@@ -59,7 +58,7 @@ class Requirements:
         try:
             server.base_model()
         except Unavailable:
-            logging.getLogger(__name__).warning(
+            warn(
                 f"{server.name} does not answer yet. This waits for up to {server.timeout:g} seconds. "
                 f"To start the server:\n  {self.command(server.url)}"
             )
@@ -79,7 +78,7 @@ class Requirements:
         if needed := self.logprobs_mode:
             # After a top-k of 1, each token has the probability 1.
             prompt = probe_prompt(self.vocabulary, window)[:8]
-            tokens = server.complete(Completion(served_name, prompt, 2, SamplingParams(top_k=1)))
+            tokens = server.complete(CompletionRequest(served_name, prompt, 2, SamplingParams(top_k=1)))
             if all(abs(logprob) < 1e-6 for _, logprob in tokens) != (needed == "processed_logprobs"):
                 return f"does not return {needed}, which these sampling settings need"
         return None

@@ -29,7 +29,7 @@ class NotFound(TextEnvError):
 
 
 @dataclass(frozen=True)
-class Completion:
+class CompletionRequest:
     model: str
     prompt_ids: Sequence[int]
     max_tokens: int
@@ -110,7 +110,7 @@ class Server:
                 return dict(card)
         raise TextEnvError(f"{self.name} does not list its model as vLLM does, so it may be another program.")
 
-    def stream(self, completion: Completion) -> Generator[Tokens, None, None]:
+    def stream(self, completion: CompletionRequest) -> Generator[Tokens, None, None]:
         """Yield the tokens as they are sampled. Closing the iterator makes the server stop."""
         with self._request("POST", "/v1/completions", json=completion.body()) as response:
             # The text of a chunk may contain Unicode line breaks, at which `iter_lines` would split it.
@@ -124,7 +124,7 @@ class Server:
                         yield tokens
             raise Unavailable("its reply was cut off")
 
-    def complete(self, completion: Completion) -> Tokens:
+    def complete(self, completion: CompletionRequest) -> Tokens:
         return [token for chunk in self.stream(completion) for token in chunk]
 
     def patiently(self, attempt: Callable[[], Result]) -> Result:

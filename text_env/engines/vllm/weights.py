@@ -14,7 +14,7 @@ from peft import PeftModel
 
 from ...config.seeds import keyed_seed
 from ...errors import TextEnvError
-from ...models.loading import without_progress_bars
+from ...models.loading.source import without_progress_bars
 from ...models.policy import Policy
 from .adapter_parts import fused_expert_layers
 from .probe import Verified, ask, difference

@@ -96,11 +96,8 @@ def _check_tools(trial: Trial) -> Iterator[Result]:
     faults = []
     for name, tool in trial.tools.items():
         if not _NAME.fullmatch(name):
-            faults.append(
-                Result(
-                    "tools", "error", f"'{name}' is not a valid tool name. Use ASCII letters, digits and _."
-                )
-            )
+            text = f"'{name}' is not a valid tool name. Use ASCII letters, digits and _."
+            faults.append(Result("tools", "error", text))
         try:
             json.dumps(tool.schema, allow_nan=False)
         except (TypeError, ValueError) as error:

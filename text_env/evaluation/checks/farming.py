@@ -10,14 +10,14 @@ from dataclasses import dataclass, replace
 from itertools import chain, permutations, product, zip_longest
 from typing import Any
 
-from ...dialects import arguments
 from ...dialects.dialect import Dialect, ParsedTurn
+from ...dialects.tools import arguments
 from ...records.episode import Call, Episode
 from ...rollout.players.player import Stop
 from ...rollout.players.scripted import Script, ScriptFactory
 from ...rollout.state import EpisodeState
-from ...tasks.schema import Schema, kinds
-from ...tasks.tool import Tool
+from ...tasks.tools.schema import Schema, kinds
+from ...tasks.tools.tool import Tool
 from .mutations import Arguments, calls_in, changing, fields_of
 
 SCREENING_TIMES = 3

@@ -6,15 +6,15 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean, median
 
-from ...dialects import arguments
 from ...dialects.dialect import ParsedTurn
+from ...dialects.tools import arguments
 from ...records.episode import Call, Episode
-from ...rollout.judges.judge import judge_for
 from ...rollout.players.scripted import Script, ScriptFactory
 from ...rollout.programs.state import ProgramError
+from ...rollout.scoring.judges.judge import judge_for
 from ...rollout.state import EpisodeState
-from ...tasks.cells import BadCell, as_text_or_json
-from ...tasks.rewards import BuiltinReward
+from ...tasks.data.cells import BadCell, as_text_or_json
+from ...tasks.rewards.answers import BuiltinReward
 from . import scoring
 from .trial import Result, Trial
 

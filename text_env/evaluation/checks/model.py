@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from ...environment import TextEnvironment
 from ...errors import TextEnvError
-from ...rollout.judges.judge import judge_for
 from ...rollout.players.scripted import ScriptedPlayer
+from ...rollout.runner import Runner
+from ...rollout.scoring.judges.judge import judge_for
 from ..statistics import Tally
 from .trial import Result, Trial
 
@@ -13,7 +13,7 @@ _GROUP_SIZE = 4
 
 
 def check_window(trial: Trial) -> Iterator[Result]:
-    from ...models.loading import ModelSource
+    from ...models.loading.source import ModelSource
     from ...models.policy import window_of
     from ...rollout.setup import check_prompts
 
@@ -30,8 +30,8 @@ def check_window(trial: Trial) -> Iterator[Result]:
         player = ScriptedPlayer.of_task(
             task, name, tokenizer=source.tokenizer, context_window=window_of(source.config)
         )
-        environment = TextEnvironment.from_settings(task, settings, player)
-        episodes = list(environment.play_in_batches(task, trial.problems(count=2), 0))
+        runner = Runner.from_settings(task, settings, player)
+        episodes = list(runner.play(task, trial.problems(count=2), 0))
         turn_tokens = max(
             (len(s.token_ids) for episode in episodes for s in episode.model_segments), default=0
         )
@@ -59,10 +59,10 @@ def check_learning(trial: Trial) -> Iterator[Result]:
         )
         return
     player, _ = load_model_player(settings.model.name_or_path, task, settings)
-    environment = TextEnvironment.from_settings(task, settings, player, judge_for(task, settings))
+    runner = Runner.from_settings(task, settings, player, judge_for(task, settings))
     problems = trial.problems(count=max(trial.episodes // 2, 1))
     repeated = [problem for problem in problems for _ in range(_GROUP_SIZE)]
-    episodes = list(environment.play_in_batches(task, repeated, "check"))
+    episodes = list(runner.play(task, repeated, "check"))
     mean = Tally.of(episodes).summary()["mean"]
     varied = sum(varies([e for e in episodes if e.problem == p and e.score is not None]) for p in problems)
     text = (

@@ -11,13 +11,13 @@ from dataclasses import dataclass, replace
 from itertools import chain, combinations, zip_longest
 from typing import Any, Literal
 
-from ...dialects import arguments
 from ...dialects.dialect import Dialect, ParsedTurn
+from ...dialects.tools import arguments
 from ...records.episode import Call, Episode
 from ...rollout.players.player import Stop
 from ...rollout.players.scripted import Script, ScriptFactory
 from ...rollout.state import EpisodeState
-from ...tasks.tool import Tool
+from ...tasks.tools.tool import Tool
 
 Arguments = dict[str, Any]
 _NUMBER_EDITS: dict[str, Callable[[Any], Any]] = {

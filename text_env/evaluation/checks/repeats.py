@@ -14,7 +14,7 @@ from ...config.settings import PlaySettings
 from ...errors import TextEnvError
 from ...records.episode import Episode
 from ...tasks.defaults import resolve
-from ..differences import contrast
+from ..replay import contrast
 from .trial import Result, Trial
 
 Trace = list[list[Any]]

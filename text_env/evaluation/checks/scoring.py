@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 from ...console.evaluation import sum_notice
 from ...records.episode import Episode, Problem
-from ...tasks.rewards import BuiltinReward
+from ...tasks.rewards.answers import BuiltinReward
 from ...tasks.task import Task
 from .trial import Result
 

@@ -4,9 +4,9 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from ...formatting import counted
 from ...records.episode import Problem
-from ...records.plurals import counted
-from ...tasks.listed import ListedQuestions
+from ...tasks.problems.listed import ListedQuestions
 from .repeats import trace
 from .trial import Result, Trial
 

@@ -1,25 +1,24 @@
 """What all checks share: the task under test, a probe policy, and the type of a result."""
 
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import islice
 from typing import Literal
 
 from ...config.settings import PlaySettings
-from ...dialects import arguments
 from ...dialects.dialect import Dialect, ParsedTurn
-from ...environment import TextEnvironment
+from ...dialects.tools import arguments
 from ...records.episode import Episode, Problem, Split
-from ...rollout.failure_charge import CHARGE, declared_worst_case
-from ...rollout.judges.judge import Judge
 from ...rollout.players.scripted import Script, ScriptedPlayer, ScriptFactory, task_script
-from ...rollout.programs.state import ProgramError, new_state
+from ...rollout.programs.state import ProgramError
+from ...rollout.runner import Runner, started
+from ...rollout.scoring.failure_charge import CHARGE, declared_worst_case
+from ...rollout.scoring.judges.judge import Judge
 from ...rollout.state import EpisodeState
-from ...rollout.workers.setup import worker_factory
+from ...tasks.data.chats.conversations import Conversation
 from ...tasks.task import Task
-from ...tasks.tool import Tool
+from ...tasks.tools.tool import Tool
 
 
 @dataclass(frozen=True)
@@ -39,8 +38,8 @@ def probe(state: EpisodeState) -> Script:
 
 def _probe_of_program(state: EpisodeState, calls_tools: bool) -> Script:
     """Call each tool once, and then answer. A move depends only on its request, as those have no order."""
-    while state.request:
-        done = sum(message["role"] == "tool" for message in state.request.messages)
+    while isinstance(asked := state.visible[0], Conversation):
+        done = sum(message["role"] == "tool" for message in asked.messages)
         tools = list(state.tools.values())[done:] if calls_tools else []
         yield arguments.example(tools[0], 1) if tools else ParsedTurn(answer="1")
 
@@ -72,8 +71,8 @@ class Trial:
         settings = self.settings.replace(rollout_batch_size=at_once) if at_once else self.settings
         if extra_turns:
             settings = settings.replace(max_turns=settings.rollout.max_turns + extra_turns)
-        environment = TextEnvironment.from_settings(self.task, settings, ScriptedPlayer(player), judge)
-        episodes = list(environment.play_in_batches(self.task, problems, 0))
+        runner = Runner.from_settings(self.task, settings, ScriptedPlayer(player), judge)
+        episodes = list(runner.play(self.task, problems, 0))
         # An estimated charge would hide that the task's own rewards pay for failing.
         if declared_worst_case(self.task) is None:
             for episode in episodes:
@@ -82,7 +81,7 @@ class Trial:
 
     @cached_property
     def dialect(self) -> Dialect:
-        return TextEnvironment.from_settings(self.task, self.settings, ScriptedPlayer(probe)).call_format
+        return Runner.from_settings(self.task, self.settings, ScriptedPlayer(probe)).dialect
 
     @property
     def policies(self) -> dict[str, ScriptFactory]:
@@ -103,12 +102,7 @@ class Trial:
     @cached_property
     def tools(self) -> dict[str, Tool]:
         tools: dict[str, Tool] = {}
-        rollout = self.settings.rollout
         for problem in self.problems(count=2 if self.task.program else None):
-            worker = worker_factory(self.task, rollout)()
-            with closing(
-                new_state(Episode([], problem), self.task, None, rollout.tool_timeout, worker)
-            ) as state:
-                state.start()
+            with started(self.task, problem, self.settings.rollout) as state:
                 tools.update(state.tools)
         return tools

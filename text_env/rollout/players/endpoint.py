@@ -10,14 +10,12 @@ from ...dialects.codec import Codec
 from ...dialects.dialect import Dialect
 from ...dialects.selection import thinking_for
 from ...dialects.served import Served
-from ...models.endpoint import Endpoint
-from ...models.replies import MalformedCall, NoReply, Reply, TimedOut, TooLong
-from ...server.requests import ChatRequest
-from ...tasks.conversations import Conversation
+from ...endpoints.endpoint import Endpoint
+from ...endpoints.replies import MalformedCall, NoReply, Reply, TimedOut, TooLong
+from ..execution.threads import ThreadPool
 from ..failures import FailureLimit
 from ..scheduler import result_of
 from ..state import EpisodeState
-from ..threads import ThreadPool
 from .player import Player, Stop, WrittenTurn
 
 
@@ -51,21 +49,14 @@ class EndpointPlayer(Player):
         self, state: EpisodeState, dialect: Dialect, codec: Codec, max_length: int | None
     ) -> WrittenTurn | Stop:
         self._count_ended_episodes()
-        seed = keyed_seed(state.seed or 0, len(state.episode.turns)) % 2**31
-        tools = self.dialect.schemas(state.tools)
-        options = self._options | (self._options_of(state.request) if state.request else {})
-        options = {"seed": seed, **options, **state.sampling}
-        options["top_k"] = options["top_k"] or None
-        ask = partial(self._endpoint.chat, self._messages(state), tools=tools, **options)
+        ask = partial(self._endpoint.chat, self._messages(state), **self._options_for(state))
         try:
             reply = await result_of(self._pool.submit(ask))
         except MalformedCall as error:
             reply = error.reply
         except NoReply as error:
             # A conversation that the model itself made too long is scored. Too long a prompt is a failure.
-            if isinstance(error, TooLong) and (
-                len(state.history.segments) > 1 or (state.request and state.episode.turns)
-            ):
+            if isinstance(error, TooLong) and state.follows_a_turn:
                 return Stop("max_length")
             if isinstance(error, TimedOut) and await self._starts_a_reply(ask):
                 return Stop("timeout")  # The server works, so the model went on for too long.
@@ -84,18 +75,31 @@ class EndpointPlayer(Player):
             return isinstance(error, MalformedCall)
         return True
 
-    def _options_of(self, request: ChatRequest) -> dict[str, Any]:
-        """Return the options of a program's request that the endpoint must get too."""
-        limit, call = self._options["max_completion_tokens"], request.required_call
+    def _options_for(self, state: EpisodeState) -> dict[str, Any]:
+        asked, tools = state.turn_options, self.dialect.schemas(state.tools)
+        seed = keyed_seed(state.seed or 0, len(state.episode.turns))
+        limit = self._options["max_completion_tokens"]
         options = {
-            "max_completion_tokens": min(request.options.token_limit or limit, limit),
-            "stop": list(request.stop) or None,
+            **self._options,
+            **asked.sampling,
+            "tools": tools,
+            "seed": seed % 2**31 if asked.seed is None else asked.seed,
+            "max_completion_tokens": min(asked.token_limit or limit, limit),
+            "stop": list(asked.stop) or None,
         }
-        if call is None or not self.dialect.schemas(request.tools):
-            return options
-        return options | {
-            "tool_choice": {"type": "function", "function": {"name": call}} if call else "required"
-        }
+        if tools and (call := asked.required_call) is not None:
+            options["tool_choice"] = {"type": "function", "function": {"name": call}} if call else "required"
+        return options | {"top_k": options["top_k"] or None}
+
+    def _messages(self, state: EpisodeState) -> list[dict[str, Any]]:
+        """Return the conversation of the current context."""
+        assert state.task is not None
+        opening, numbers = state.visible
+        messages = self.dialect.initial_messages(state.task, state.tools, opening)
+        for number in numbers:
+            turn, reply = state.episode.turns[number], self._replies[state][number]
+            messages += self.dialect.turn_messages(reply, turn.calls, turn.note, number)
+        return messages
 
     def _count_ended_episodes(self) -> None:
         """Count each episode that has ended since the last call as a success, and forget its replies.
@@ -105,17 +109,3 @@ class EndpointPlayer(Player):
         for state in [state for state in self._replies if state.episode.end is not None]:
             del self._replies[state]
             self._failures.record(None)
-
-    def _messages(self, state: EpisodeState) -> list[dict[str, Any]]:
-        """Return the conversation of the current context."""
-        assert state.task is not None
-        if state.request:
-            return self.dialect.initial_messages(
-                state.task, state.tools, Conversation(state.request.messages)
-            )
-        messages = self.dialect.initial_messages(state.task, state.tools, state.opening)
-        turns = zip(state.episode.turns, self._replies.get(state, []), strict=True)
-        for number, (turn, reply) in enumerate(turns):
-            if turn.context == len(state.episode.openings) - 1:
-                messages += self.dialect.turn_messages(reply, turn.calls, turn.note, number)
-        return messages

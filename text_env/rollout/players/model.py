@@ -7,15 +7,11 @@ from typing import Any
 
 import torch
 
-from ...config.seeds import keyed_seed
 from ...dialects.codec import Codec
 from ...dialects.dialect import Dialect
-from ...dialects.stopping import TurnStopCondition
 from ...engines.engine import Engine, Generation, GenerationRequest, SamplingParams, StopCondition
 from ...errors import TextEnvError
 from ...records.segment import Segment
-from ...server.replies import forced_beginning
-from ...server.requests import ChatRequest
 from ..scheduler import generate
 from ..state import EpisodeState
 from .player import Player, WrittenTurn
@@ -42,15 +38,14 @@ class ModelPlayer(Player):
     async def take_turn(
         self, state: EpisodeState, dialect: Dialect, codec: Codec, max_length: int | None
     ) -> WrittenTurn:
-        seed = None if state.seed is None else (state.seed, state.sampling_key)
-        stop = stop_condition(dialect, codec, state.request)
-        request = self.request(state.history.token_ids, max_length, seed, stop, dialect.end_ids)
-        if limit := state.request and state.request.options.token_limit:
-            request = replace(request, max_new_tokens=min(limit, request.max_new_tokens))
-        asked = dict(state.sampling)
-        if "seed" in asked and state.request:
-            request = replace(request, seed=(keyed_seed(asked.pop("seed"), state.request.keys[-1]),))
-        request = replace(request, sampling=replace(request.sampling, **asked))
+        options = state.turn_options
+        stop = options.stop_condition(dialect, codec, state.tools)
+        request = self.request(state.history.token_ids, max_length, state.sampling_key, stop, dialect.end_ids)
+        request = replace(
+            request,
+            max_new_tokens=min(options.token_limit or request.max_new_tokens, request.max_new_tokens),
+            sampling=replace(request.sampling, **options.sampling),
+        )
         return WrittenTurn(segments_of(await generate(request), codec))
 
     def request(
@@ -77,12 +72,6 @@ class ModelPlayer(Player):
     def context_limit(self, max_length: int | None) -> int | None:
         limits = super().context_limit(max_length), self._max_length
         return min((limit for limit in limits if limit is not None), default=None)
-
-
-def stop_condition(dialect: Dialect, codec: Codec, request: ChatRequest | None) -> TurnStopCondition:
-    if request is None:
-        return TurnStopCondition(dialect, codec)
-    return TurnStopCondition(dialect, codec, request.stop, forced_beginning(request, dialect))
 
 
 def segments_of(generation: Generation, codec: Codec) -> list[Segment]:

@@ -5,12 +5,12 @@ import re
 import shlex
 from collections.abc import Callable
 
-from ...dialects import arguments
 from ...dialects.codec import Codec
 from ...dialects.dialect import Dialect, ParsedTurn, Tools
+from ...dialects.tools import arguments
 from ...errors import TextEnvError, unknown
 from ...records.episode import Call, Turn
-from ...tasks.tool import Tool
+from ...tasks.tools.tool import Tool
 from ..state import EpisodeState
 from .player import Player, Stop, WrittenTurn
 

@@ -16,18 +16,16 @@ class ReplayPlayer(Player):
     """Repeats the stored calls without parsing any text, so it needs neither the model nor its tokenizer."""
 
     dialect = Line()
-
-    def __init__(self, stored: Mapping[int | None, Episode]) -> None:
-        """Several episodes may share a problem, so `stored` has them by the sampling seed of their replay."""
-        self._stored = stored
+    stored: Mapping[int | None, Episode]
+    """Several episodes may share a problem, so they are known by the sampling seed of their replay."""
 
     def stored_episode(self, state: EpisodeState) -> Episode:
-        return self._stored[state.seed]
+        return self.stored[state.seed]
 
     async def take_turn(
         self, state: EpisodeState, dialect: Dialect, codec: Codec, max_length: int | None
     ) -> WrittenTurn | Stop:
-        stored, number = self._stored[state.seed], len(state.episode.turns)
+        stored, number = self.stored[state.seed], len(state.episode.turns)
         if number == len(stored.turns):
             # If the player had failed, `finish` was not called.
             was_finished = stored.end != "stopped" or any(reward.turn is None for reward in stored.rewards)

@@ -52,7 +52,7 @@ class ScriptedPlayer(Player):
         with users_code("The scripted policy"):
             turn = next(self._turns[state], None) if state in self._turns else None
             # A program may ask again after an answer, and the script then starts over.
-            if turn is None and (state not in self._turns or state.request):
+            if turn is None and (state not in self._turns or state.asks_anew):
                 # The script gets a weak proxy, because the value would otherwise keep its own key alive.
                 self._turns[state] = _turns(self._new_script(proxy(state)), proxy(state), dialect)
                 turn = next(self._turns[state], None)

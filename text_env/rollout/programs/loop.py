@@ -7,7 +7,8 @@ from typing import Any
 
 from ...config.seeds import keyed_seed
 from ...dialects.dialect import ParsedTurn
-from ...errors import TextEnvError
+from ...dialects.stopping import TurnOptions
+from ...errors import Notices, TextEnvError
 from ...records.episode import Call, End
 from ...records.history import TextHistory
 from ...records.segment import joined
@@ -15,13 +16,12 @@ from ...server.jobs import Job
 from ...server.prompts import TOO_LONG, Prompt, Prompter
 from ...server.replies import Completion, complete_turn, valid_calls
 from ...server.requests import ApiError, ChatRequest
-from ...tasks.conversations import Conversation
+from ...tasks.data.chats.conversations import Conversation
 from ...tasks.programs import Raised
+from ..execution.threads import in_background
 from ..loop import EpisodeLoop
-from ..notices import Notices
 from ..scheduler import result_of
 from ..state import EpisodeState
-from ..threads import in_background
 from .state import ProgramState
 
 SAMPLING_OPTIONS = frozenset({"temperature", "top_p", "top_k", "seed"})
@@ -124,7 +124,7 @@ class ProgramLoop(EpisodeLoop):
         """Append to the context that the request continues. If there is none, begin a new one."""
         episode, messages = state.episode, job.request.messages
         state.accept(job)
-        state.sampling = self._sampling_of(job.request)
+        state.turn_options = self._options_of(job.request)
         turn = prompt.earlier and prompt.earlier.completion.turn
         if turn and len(episode.histories[turn.context].segments) == turn.segment + 1:
             state.current_context, calls = turn.context, valid_calls(turn)
@@ -149,7 +149,7 @@ class ProgramLoop(EpisodeLoop):
             if (call := self._calls.get((state, message.get("tool_call_id", "")))) and call.result is None:
                 call.result = message["content"]
 
-    def _sampling_of(self, request: ChatRequest) -> dict[str, Any]:
+    def _options_of(self, request: ChatRequest) -> TurnOptions:
         asked = request.options.model_dump(include=set(SAMPLING_OPTIONS), exclude_none=True)
         followed = {name: value for name, value in asked.items() if name in self.follows}
         overridden = [n for n, value in asked.items() if n not in followed and value != self.sampling.get(n)]
@@ -159,4 +159,5 @@ class ProgramLoop(EpisodeLoop):
                 f"The run's settings override the program's {' and '.join(overridden)}"
                 + ("." if self.follows else " in training, which needs varied episodes."),
             )
-        return followed
+        seed = followed.pop("seed", None)
+        return replace(request.turn_options, sampling=followed, seed=seed)

@@ -9,16 +9,15 @@ from functools import cache, partial
 from threading import Condition, Thread
 from typing import Any
 
-from ...records.escaping import printable
+from ...errors import Notices
 from ...server.jobs import Event, Job, Submit
 from ...server.prompts import TOO_LONG
 from ...server.replies import Completion
 from ...server.requests import ApiError
 from ...tasks.programs import LLM
-from ..keyless import keyless
-from ..notices import Notices
-from ..threads import fulfil
-from ..workers.worker import Worker
+from ..execution.results import keyless
+from ..execution.threads import fulfil
+from ..execution.workers.worker import Worker
 
 ENDED = "episode_ended"
 _MODEL_NAME, _MAX_REQUEST_BYTES = "text-env", 32 * 10**6
@@ -141,7 +140,7 @@ def _server_url() -> str:
         """A program that catches every exception would otherwise fail without a word."""
         if error.code not in (TOO_LONG, ENDED):
             text = f"A request of the `rollout` program was refused. {error}"
-            notices.give(f"{error.code} {error.param}", printable(text))
+            notices.give(f"{error.code} {error.param}", text)
             if program := _PROGRAMS.get(key):
                 program.last_refusal = error
 

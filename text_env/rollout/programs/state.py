@@ -1,28 +1,27 @@
 """An episode in progress whose turns are requested by the task's program."""
 
+from collections.abc import Mapping
 from concurrent.futures import wait
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from ...config.secrets import without_secrets
 from ...config.seeds import keyed_seed
 from ...errors import TextEnvError
-from ...records.episode import End, Episode
+from ...records.episode import End
 from ...records.history import TextHistory
 from ...records.segment import Segment
 from ...server.jobs import Job
 from ...server.prompts import TOO_LONG
 from ...server.requests import ApiError
-from ...tasks.conversations import Conversation
+from ...tasks.data.chats.conversations import Conversation
 from ...tasks.programs import Raised
 from ...tasks.simulation import Unscored
-from ...tasks.task import Task
-from ..state import HOOK_TIMEOUT_FACTOR, EpisodeState
-from ..workers.thread import ThreadWorker
-from ..workers.watchdog import WATCHDOG
-from ..workers.worker import Crashed, Worker
+from ...tasks.tools.tool import Tool
+from ..execution.task_code import HOOK_TIMEOUT_FACTOR
+from ..execution.workers.worker import Crashed
+from ..state import TRUNCATIONS, EpisodeState
 from .running import ENDED, RunningProgram
 
 _WIND_DOWN_SECONDS, _TRIAL_WIND_DOWN_SECONDS = 0.25, 5
@@ -43,49 +42,65 @@ class ProgramError(TextEnvError):
 
 @dataclass(eq=False)
 class ProgramState(EpisodeState):
+    asks_anew = True
+
     def __post_init__(self) -> None:
-        super().__post_init__()
-        if not self.worker.is_remote:  # The program waits for the rollout, so it cannot share its thread.
-            self.worker = ThreadWorker(threaded=True)
         self.job: Job | None = None
         """The request that the next turn answers."""
         self.current_context = 0
         self.has_overflowed = False
         """Whether any request was too long."""
         self._program: RunningProgram | None = None
-        self._is_cut_off = False
+        self._is_cut_off = self._is_closed = False
         self._watch, self._wind_down = ExitStack(), _WIND_DOWN_SECONDS
+
+    @property
+    def program(self) -> RunningProgram:
+        """The program. It starts when this is first used."""
+        if self._program is None:
+            assert self.task is not None
+            assert self.episode.problem is not None
+            run = self.code.program(self.task, self.episode.problem)
+            self._watch_for_freezes(self.time_limit)
+            self._program = RunningProgram(run, self.code.worker)
+        return self._program
+
+    @property
+    def tools(self) -> Mapping[str, Tool]:
+        return self.job.request.tools if self.job else {}
+
+    @property
+    def opening(self) -> str:
+        return (self.episode.openings or [""])[self.context]
+
+    @property
+    def visible(self) -> tuple[str, list[int]]:
+        assert self.job is not None
+        return Conversation(self.job.request.messages), []  # The program writes the earlier turns itself.
+
+    @property
+    def follows_a_turn(self) -> bool:
+        return bool(self.episode.turns)
+
+    @property
+    def sampling_key(self) -> tuple[int, ...] | None:
+        """Parallel requests arrive in any order, so the draws depend on the request and not on its number."""
+        assert self.job is not None
+        if (asked := self.turn_options.seed) is not None:
+            return (keyed_seed(asked, self.job.request.keys[-1]),)
+        return None if self.seed is None else (self.seed, keyed_seed(self.request_key(self.job)))
 
     @property
     def context(self) -> int:
         return self.current_context
 
     @property
-    def program(self) -> RunningProgram:
-        """The program. It starts when this is first used."""
-        if self._program is None:
-            session, task, problem = self._session, self.task, self.episode.problem
-            assert session is not None
-            assert task is not None
-            assert problem is not None
-            run = partial(session.run_program, problem, task.row(problem))
-            self._watch_for_freezes(self.time_limit)
-            self._program = RunningProgram(lambda llm: self.worker.run(partial(run, llm), None), self.worker)
-        return self._program
-
-    @property
     def time_limit(self) -> float | None:
         """How long the program may take until its next request. It has longer to start."""
-        return self.timeout and self.timeout * (1 if self.episode.turns else HOOK_TIMEOUT_FACTOR)
+        return self.code.timeout and self.code.timeout * (1 if self.episode.turns else HOOK_TIMEOUT_FACTOR)
 
-    @property
-    def sampling_key(self) -> int:
-        """Parallel requests arrive in any order, so the draws depend on the request and not on its number."""
-        return keyed_seed(self.request_key(self.job))
-
-    def request_key(self, job: Job | None) -> str:
+    def request_key(self, job: Job) -> str:
         """Name a request by its messages, and by how often the episode has had them before."""
-        assert job is not None
         key = job.request.keys[-1]
         return f"{key}-{sum(turn.request.startswith(key) for turn in self.episode.turns)}"
 
@@ -101,24 +116,22 @@ class ProgramState(EpisodeState):
 
     def accept(self, job: Job) -> None:
         assert self.task is not None
-        self.job, self.request, self.tools = job, job.request, job.request.tools
+        self.job = job
         self.task.note_offered(self.tools)
         if not self.episode.turns:
-            self._watch_for_freezes(self.timeout)
+            self._watch_for_freezes(self.code.timeout)
 
     def end(self, reason: End) -> None:
         episode = self.episode
         episode.end, self._is_cut_off = reason, reason in (*_LIMITS, "stopped")
         self.program.cut_off(_refusal(reason))
         if not episode.histories:
-            episode.histories, episode.openings = (
-                [TextHistory.from_segments([Segment("prompt", "", [])])],
-                [""],
-            )
+            episode.histories = [TextHistory.from_segments([Segment("prompt", "", [])])]
+            episode.openings = [""]
         if episode.turns and episode.turns[-1].finish_reason == "stop" and not self._is_cut_off:
             episode.answer = episode.turns[-1].said
         for history in episode.histories:
-            history.complete(truncated=history is self.history and reason in ("max_turns", "max_length"))
+            history.complete(truncated=history is self.history and reason in TRUNCATIONS)
 
     def score(self, judged: bool) -> None:
         """Record what the program returns. One that a limit keeps from returning gets `cutoff_reward`."""
@@ -149,23 +162,23 @@ class ProgramState(EpisodeState):
             self._add_rewards(result, "the `rollout` program", None)
 
     def close(self) -> None:
-        if self._closed:
+        if self._is_closed:
             return
-        self._closed = True
+        self._is_closed = True
         if self._program:
             self._program.cut_off(_refusal("stopped"))
             if not wait([self._program.outcome], self._wind_down).done:
-                self.worker.abandon()
-        self.worker.close()
+                self.code.worker.abandon()
+        self.code.worker.close()
         self._watch.close()
 
     def _watch_for_freezes(self, limit: float | None) -> None:
         self._watch.close()
-        self._watch.enter_context(WATCHDOG.watching(None if self.worker.is_remote else limit))
+        self._watch.enter_context(self.code.watching(limit))
 
     def _result(self) -> Any:
         outcome = self.program.outcome
-        if self.program.has_timed_out or not wait([outcome], self.timeout).done:
+        if self.program.has_timed_out or not wait([outcome], self.code.timeout).done:
             return Raised("The program was stopped.", "")
         try:
             return outcome.result()
@@ -177,12 +190,3 @@ class ProgramState(EpisodeState):
 def _refusal(reason: End) -> ApiError:
     cause = f", because it reached {_LIMITS[reason]}" if reason in _LIMITS else ""
     return ApiError(f"The episode has ended{cause}.", TOO_LONG if reason == "max_length" else ENDED)
-
-
-def new_state(
-    episode: Episode, task: Task, seed: int | None, timeout: float | None, worker: Worker
-) -> EpisodeState:
-    """Return the kind of state that the episode's task needs."""
-    assert episode.problem is not None
-    kind = ProgramState if task.for_problem(episode.problem).program else EpisodeState
-    return kind(episode, task, seed, timeout, worker)

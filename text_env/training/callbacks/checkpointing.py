@@ -9,7 +9,8 @@ from ...console.training import show_how_to_resume
 from ...errors import explained
 from ...records.episode import Episode
 from ...runs.folder import Run
-from .. import checkpoints, signals
+from .. import signals
+from ..run import checkpoints
 from ..state import RunState
 from ..trainer import Trainer
 from .callback import Callback

@@ -7,7 +7,7 @@ from ...console.display import Display
 from ...console.evaluation import sum_notice
 from ...console.training import show_warm_start, step_progress
 from ...records.episode import Call, Episode
-from ...rollout.workers.worker import PROCESS_MODE_HINT
+from ...rollout.execution.workers.worker import PROCESS_MODE_HINT
 from ..trainer import Trainer
 from .callback import Callback
 

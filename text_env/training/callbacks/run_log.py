@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from ...console.display import Display
-from ...models.distributed import Processes
+from ...models.distributed.processes import Processes
 from ...records.episode import Episode
 from ...runs.writer import RunWriter
 from .. import signals

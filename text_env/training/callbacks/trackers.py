@@ -11,8 +11,8 @@ from accelerate.tracking import TensorBoardTracker, TrackioTracker, WandBTracker
 
 from ...config.secrets import HIDDEN
 from ...errors import TextEnvError
+from ...formatting import printable
 from ...records.episode import Episode
-from ...records.escaping import printable
 from ...runs.folder import Run
 from ..trainer import Trainer
 from .callback import Callback

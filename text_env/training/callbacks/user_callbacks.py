@@ -78,12 +78,11 @@ class UserCallbacks(Callback):
     def _call(self, method: str, trainer: Trainer, *arguments: Any) -> None:
         """An error in one process is raised in all of them."""
 
-        def call_each() -> list[None]:
+        def call_each() -> None:
             for callback in self._callbacks.values():
                 getattr(callback, method)(trainer, *arguments)
-            return []
 
-        trainer.processes.gather(call_each)
+        trainer.processes.on_all(call_each)
 
     def _states(self) -> dict[str, Any]:
         return {name: storable_state(callback) for name, callback in self._callbacks.items()}

@@ -3,10 +3,11 @@
 from typing import Any
 
 from ...config.groups import ValidationSettings
-from ...evaluation.held_out import HELD_OUT_KEY, held_out_problems
+from ...config.seeds import HELD_OUT_KEY
 from ...evaluation.statistics import Tally
 from ...records.episode import Episode
 from ...runs.entries import step_name
+from ...tasks.task import held_out_problems
 from ..trainer import Trainer
 from .callback import Callback
 from .run_log import RunLog

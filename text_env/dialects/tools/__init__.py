@@ -1,0 +1,1 @@
+"""Writing tools and their arguments as text, and reading arguments back."""

@@ -1,0 +1,1 @@
+"""Running a model in several processes: data parallelism, and sharding with FSDP2."""

@@ -1,0 +1,1 @@
+"""Forward passes over packed contexts, and the log-probabilities that they give."""

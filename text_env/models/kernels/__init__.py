@@ -1,0 +1,1 @@
+"""Faster replacements for a model's linear layers, LoRA layers and norms."""

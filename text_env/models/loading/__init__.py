@@ -1,0 +1,1 @@
+"""Loading a model from the hub, a folder or Python, with its precision and its LoRA adapter."""

@@ -1,0 +1,1 @@
+"""Scoring finished episodes: batch rewards, judges, and the charge for failing."""

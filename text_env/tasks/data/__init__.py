@@ -1,0 +1,1 @@
+"""Data formats: reading files into rows, and checking what is in them."""

@@ -1,0 +1,1 @@
+"""Reading conversations and chat logs, as any vendor or library writes them."""

@@ -1,0 +1,1 @@
+"""Making problems from rows or seeds, and giving each its split."""

@@ -1,0 +1,1 @@
+"""The built-in rewards for answers, and reward functions in TRL's form."""

@@ -1,0 +1,1 @@
+"""Wrapping a callable as a tool, with a schema and validated arguments."""

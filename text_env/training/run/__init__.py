@@ -1,0 +1,1 @@
+"""A whole training run: setting up, resuming, checkpoints and the dry run."""

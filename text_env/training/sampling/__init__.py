@@ -1,0 +1,1 @@
+"""Which problems a training step gets, and playing them with the current policy."""

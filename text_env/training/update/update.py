@@ -1,0 +1,267 @@
+"""The update: epochs of minibatches, each of which is split into packs that fit in memory."""
+
+import math
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import islice
+from typing import Any, Self
+
+import torch
+from accelerate import Accelerator
+from torch import Tensor
+
+from ...algorithms.actions import contexts_of, read_column, write_column
+from ...algorithms.algorithm import Advantages, Algorithm, Group, Loss, Objective, PackLayout, Targets
+from ...errors import TextEnvError
+from ...models.distributed.processes import SINGLE_PROCESS, Processes
+from ...models.policy import Context, Policy, PolicyOutputs
+from ...models.shards import is_sharded, local
+from ...records.episode import Episode
+
+REFERENCE = "reference"
+"""In a checkpoint, the kind of the tensors that belong to the reference model and not to the optimiser."""
+
+
+@dataclass(frozen=True)
+class Example:
+    """One context, with the targets for its actions."""
+
+    context: Context
+    targets: Targets
+    episode_actions: int = 0
+    """The number of actions in all the contexts of its episode."""
+
+
+def examples_of(contexts: Sequence[Context], targets: Targets) -> list[Example]:
+    """Split targets that cover the actions of several contexts into one example per context."""
+    sizes = [len(context.actions) for context in contexts]
+    parts = map(Targets, *(column.split(sizes) for column in targets))
+    return [Example(context, part, sum(sizes)) for context, part in zip(contexts, parts, strict=True)]
+
+
+@dataclass(frozen=True)
+class LossRecord:
+    """The inputs and the metrics of a loss, with one entry per action. The tensors are on the CPU."""
+
+    outputs: PolicyOutputs
+    targets: Targets
+    metrics: dict[str, Tensor]
+
+    @classmethod
+    def join(cls, parts: Sequence[Self]) -> Self:
+        return cls(
+            PolicyOutputs(*map(torch.cat, zip(*(part.outputs for part in parts), strict=True))),
+            Targets(*map(torch.cat, zip(*(part.targets for part in parts), strict=True))),
+            {name: torch.cat([part.metrics[name] for part in parts]) for name in parts[0].metrics},
+        )
+
+    @property
+    def log_ratios(self) -> Tensor:
+        return self.outputs.logprobs - self.targets.old_logprobs
+
+
+@dataclass(frozen=True)
+class MinibatchReport:
+    record: LossRecord
+    grad_norm: float
+    """The norm before clipping."""
+    applied: bool
+    """Whether the optimiser took the step."""
+
+
+@dataclass(frozen=True)
+class UpdateOptions:
+    mini_batch_size: int
+    epochs: int
+    temperature: float
+    """The temperature that the actions were sampled at."""
+    max_grad_norm: float | None
+    pack_tokens: int
+    # Only the TRL-style trainer sets the last two options.
+    max_ratio: float = math.inf
+    """A minibatch is skipped if its mean probability ratio is above this."""
+    stop_kl: float = math.inf
+    """The update stops if an epoch's last minibatch has a KL per token from the rollout policy above this."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """Trains a policy on examples. PPO, GRPO and SFT differ only in the `objective` that they pass."""
+
+    policy: Policy
+    optimizer: torch.optim.Optimizer
+    accelerator: Accelerator
+    options: UpdateOptions
+    processes: Processes = SINGLE_PROCESS
+
+    def __call__(
+        self, objective: Objective, episodes: Sequence[Sequence[Example]], seed: int
+    ) -> list[MinibatchReport]:
+        """Train on episodes, each given as the examples of its contexts. `seed` decides the minibatches."""
+        self.policy.eval()  # Dropout would make the ratio differ from 1 before any weight has changed.
+        shuffler, size = random.Random(seed), self.options.mini_batch_size
+        reports = []
+        for _ in range(self.options.epochs):
+            order = shuffler.sample(episodes, len(episodes))
+            for start in range(0, len(order), size):
+                minibatch = [example for episode in order[start : start + size] for example in episode]
+                reports.append(self._apply(self.backward(objective, minibatch)))
+            if -reports[-1].record.log_ratios.mean() > self.options.stop_kl:
+                break
+        # In float16 the gradient scaler finds its scale by overflowing, so lost steps are expected there.
+        if not any(math.isfinite(report.grad_norm) for report in reports) and self.accelerator.scaler is None:
+            raise TextEnvError(
+                "No gradient of this step was finite, so none was applied. Try a lower learning rate."
+            )
+        return reports
+
+    def evaluate(self, episodes: Sequence[Sequence[Context]]) -> list[PolicyOutputs]:
+        """Return the policy's outputs for each episode, on the CPU. The processes share the work."""
+        share = self.processes.share([context for contexts in episodes for context in contexts])
+
+        def work() -> Iterator[PolicyOutputs]:
+            for outputs in self.policy.evaluate(share, self.options.temperature, self.options.pack_tokens):
+                yield PolicyOutputs(*(column.cpu() for column in outputs))
+
+        with self.accelerator.autocast():
+            gathered = iter(self.processes.gather(work))
+        parts = (zip(*islice(gathered, len(contexts)), strict=True) for contexts in episodes)
+        return [PolicyOutputs(*map(torch.cat, columns)) for columns in parts]
+
+    def backward(self, objective: Objective, minibatch: Sequence[Example]) -> LossRecord:
+        """Accumulate the gradient of a minibatch's mean loss, over all packs and all processes.
+
+        Each pack's loss is divided by the action count of the whole minibatch, so the way that the
+        minibatch is split does not change the gradient.
+        """
+        action_count = sum(len(example.context.actions) for example in minibatch)
+        if self.accelerator.scaler is not None:  # It must be initialised even in a process with no examples.
+            self.accelerator.scaler.scale(torch.zeros((), device=self.accelerator.device))
+        share = self.processes.share(sorted(minibatch, key=lambda example: example.context.token_ids))
+        records = self.processes.gather(lambda: self._backward_packs(objective, share, action_count))
+        self.processes.sum_gradients([weight for weight in self.policy.parameters() if weight.requires_grad])
+        return LossRecord.join(records)
+
+    def state(self) -> dict[str, Any]:
+        return {"scaler": self.accelerator.scaler and self.accelerator.scaler.state_dict()}
+
+    def load_state(self, state: Mapping[str, Any]) -> None:
+        if self.accelerator.scaler and state["scaler"]:
+            self.accelerator.scaler.load_state_dict(state["scaler"])
+
+    def tensors(self) -> dict[str, Tensor]:
+        """Return the optimiser's state. A label is the kind of tensor and the name of its weight."""
+        return {
+            f"{kind}/{name}": tensor
+            for name, weight in self.policy.named_parameters()
+            for kind, tensor in self.optimizer.state.get(weight, {}).items()
+        }
+
+    def load_tensors(self, tensors: Mapping[str, Tensor]) -> None:
+        weights = dict(self.policy.named_parameters())
+        for label, tensor in tensors.items():
+            kind, _, name = label.partition("/")
+            # A checkpoint may have state for an unused critic.
+            if kind != REFERENCE and (weight := weights[name]).requires_grad:
+                self.optimizer.state[weight][kind] = tensor.to(weight.device, copy=not is_sharded(tensor))
+
+    def _backward_packs(
+        self, objective: Objective, examples: Sequence[Example], action_count: int
+    ) -> Iterator[LossRecord]:
+        with self.accelerator.autocast():
+            contexts = [example.context for example in examples]
+            prefix, packs = self.policy.prefix_and_packs(contexts, self.options.pack_tokens)
+        entropy_coef = objective.entropy_coef
+        for indices in packs:
+            pack = [examples[index] for index in indices]
+            with self.accelerator.autocast():
+                outputs = self.policy(
+                    [contexts[i] for i in indices], self.options.temperature, prefix, bool(entropy_coef)
+                )
+            columns = zip(*(example.targets for example in pack), strict=True)
+            targets = Targets(*(torch.cat(column).to(outputs.logprobs) for column in columns))
+            sizes = [len(example.context.actions) for example in pack]
+            layout = PackLayout(sizes, [example.episode_actions for example in pack], action_count)
+            loss = _checked(objective.pack_loss(outputs, targets, layout), objective, sum(sizes))
+            loss_T = loss.per_action - entropy_coef * outputs.entropies if entropy_coef else loss.per_action
+            with self.processes.backward_pass():
+                self.accelerator.backward(loss_T.sum() / action_count)
+            dtype = outputs.logprobs.dtype
+            yield LossRecord(
+                PolicyOutputs(*(column.detach().to("cpu", dtype) for column in outputs)),
+                Targets(*(column.cpu() for column in targets)),
+                {name: column.detach().to("cpu", dtype) for name, column in loss.metrics.items()},
+            )
+        if prefix:
+            prefix.backward()
+
+    def _apply(self, record: LossRecord) -> MinibatchReport:
+        """Step the optimiser, unless the gradient is not finite or the policy has moved too far."""
+        self.accelerator.unscale_gradients(self.optimizer)
+        gradients = [weight.grad for weight in self.policy.parameters() if weight.grad is not None]
+        total = self.processes.gradient_norm(gradients)
+        if (norm := float(total)) > (limit := self.options.max_grad_norm or math.inf):
+            factor = (limit / (total + 1e-6)).clamp(max=1)  # This is the factor of torch's clip_grad_norm_.
+            for gradient in gradients:
+                local(gradient).mul_(factor.to(gradient.device))
+        applied = math.isfinite(norm) and not record.log_ratios.exp().mean() > self.options.max_ratio
+        if applied:
+            self.processes.on_all(self.optimizer.step)  # If it fails in one, no other may save its shard.
+        elif self.accelerator.scaler is not None:
+            self.accelerator.scaler.update()
+        self.optimizer.zero_grad()
+        return MinibatchReport(record, norm, applied)
+
+
+def _checked(loss: object, objective: Objective, action_count: int) -> Loss:
+    """A loss that is already a mean would be divided twice, and would depend on the packing."""
+    loss = Loss(loss) if isinstance(loss, Tensor) else loss
+    if not isinstance(loss, Loss) or any(
+        getattr(column, "shape", None) != (action_count,)
+        for column in (loss.per_action, *loss.metrics.values())
+    ):
+        raise TextEnvError(
+            f"The loss of {type(objective).__name__}, and each of its metrics, must be a tensor with one "
+            "entry per action. The update takes their mean."
+        )
+    return loss
+
+
+def examples_for(
+    algorithm: Algorithm,
+    groups: Sequence[Group],
+    kl_coef: float,
+    weights: Callable[[Episode], Tensor | float] = lambda _: 1.0,
+) -> list[list[Example]]:
+    """Return each episode's examples. The advantages are also stored in the episodes, for the viewer."""
+    episodes, name = [episode for group in groups for episode in group], type(algorithm).__name__
+    returned = algorithm.advantages(groups, kl_coef)
+    estimates = list(returned) if isinstance(returned, Iterable) else []
+    if len(estimates) != len(episodes):
+        raise TextEnvError(
+            f"{name}.advantages returned {len(estimates)} results for {len(episodes)} episodes. It must "
+            "return one flat list, with an entry for each episode of each group."
+        )
+    examples = []
+    for episode, result in zip(episodes, estimates, strict=True):
+        logprobs_T = read_column(episode, "logprobs")
+        estimate = result if isinstance(result, Advantages) else Advantages(torch.as_tensor(result))
+        if estimate.masked:
+            continue
+        if algorithm.needs_critic and estimate.returns is None:
+            raise TextEnvError(f"{name} needs a critic, so its advantages must come with `returns`.")
+        advantages_T = estimate.advantages.detach().to(logprobs_T)
+        if advantages_T.shape not in ((), logprobs_T.shape) or not advantages_T.isfinite().all():
+            raise TextEnvError(
+                f"{name}.advantages must give an episode one finite number, or one for each of its "
+                f"{len(logprobs_T)} actions, but gave {advantages_T.tolist()!r:.80}."
+            )
+        advantages_T = advantages_T.expand_as(logprobs_T)
+        write_column(episode, "advantages", advantages_T)
+        returns_T = torch.zeros_like(advantages_T) if estimate.returns is None else estimate.returns
+        targets = Targets(
+            logprobs_T, read_column(episode, "values"), advantages_T * weights(episode), returns_T
+        )
+        examples.append(examples_of(contexts_of(episode), targets))
+    return examples
