@@ -2,15 +2,18 @@
 PYTHON ?= $(if $(filter Windows_NT,$(OS)),python,python3)
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 TRL_PYTHON := $(subst .venv,.venv-trl,$(BIN))/python
+PYTEST := $(BIN)/pytest -n auto --maxprocesses 4 --dist loadgroup
+# Many tests start Python again, which would otherwise compile the source each time.
+unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: train test test-slow benchmark oracle gpu-check
+.PHONY: train test test-long test-slow benchmark oracle gpu-check
 
 # The launcher's flags state its defaults, which it would warn about. --quiet drops its own traceback.
 train: .venv/installed
 	$(BIN)/accelerate launch --quiet --num_processes 1 --num_machines 1 --mixed_precision no \
 		--dynamo_backend no ppo_train.py $(ARGS)
 
-test: .venv/installed-for-tests .venv-openenv/installed
+test: .venv/installed-for-tests
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/lint-imports --no-logo
@@ -20,7 +23,10 @@ test: .venv/installed-for-tests .venv-openenv/installed
 mypy:
 	$(BIN)/mypy
 pytest:
-	$(BIN)/pytest -n auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) $(ARGS)
+
+test-long: .venv/installed-for-tests .venv-openenv/installed
+	$(PYTEST) -m "long and not slow" $(ARGS)
 
 test-slow: .venv/installed-for-tests
 	$(BIN)/python -m pip install -c requirements.txt -e ".[reasoning-gym,textworld]"
