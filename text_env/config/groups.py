@@ -101,7 +101,7 @@ class DialectSettings(Group):
 
     name: DialectName = setting(
         "request_call",
-        "How tool calls are written. By default, as the model was trained: chat if it has a chat template.",
+        "How tool calls are written. By default the task's choice, or else chat if the model has a template.",
         flag="dialect",
         fitted=True,
     )
