@@ -86,6 +86,7 @@ def fall_back_to_the_padded_path(patch):
     patch.setattr(Policy, "__init__", lambda self, model, *_, init=Policy.__init__: init(self, model, False))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("fault", "name", "failure"),
     [

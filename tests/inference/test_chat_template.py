@@ -10,7 +10,7 @@ from tests.programs import DOUBLE, user
 from text_env import Task, export, load_agent, train
 from text_env.dialects.templates.native import schema_of
 
-pytestmark = pytest.mark.usefixtures("in_tmp")
+pytestmark = [pytest.mark.usefixtures("in_tmp"), pytest.mark.long]
 ROWS = [{"question": f"Double {n}.", "answer": 2 * n} for n in (4, 5)]
 
 

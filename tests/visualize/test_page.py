@@ -8,6 +8,8 @@ from text_env_visualize.listing import Reader
 from text_env_visualize.page.report import report
 from text_env_visualize.query import Filter
 
+pytestmark = pytest.mark.long
+
 
 def rows(page):
     return [row.split() for row in page.locator("tbody tr").all_inner_texts()]

@@ -124,6 +124,7 @@ def test_a_fault_is_found(old, new, name, cause, text_model):
     assert any(result.check == name and cause in result.text for result in results), results
 
 
+@pytest.mark.long
 @pytest.mark.usefixtures("_few_training_problems")
 @pytest.mark.parametrize("scale", ["1e-6 * {} + 5", "1000 * {} - 1e6"])
 def test_a_lazy_policy_is_found_whatever_the_rewards_scale(scale, text_model):

@@ -245,6 +245,7 @@ def test_code_that_needs_the_main_thread_is_pointed_to_the_process_mode():
         play(task, count=1)
 
 
+@pytest.mark.long
 def test_a_call_that_freezes_python_ends_the_command_with_its_cause(tmp_path):
     (tmp_path / "frozen.py").write_text(SPINNING.replace("threading.Event().wait()", "sum(range(10**15))"))
     flags = "-m text_env eval --task frozen.py --policy it --episodes 1 --tool_timeout 0.1"

@@ -112,6 +112,7 @@ def test_skill_and_calibration_agree_with_arithmetic():
     assert metrics["said 80-100%"] == "2 times, 85% on average; it happened in 50%"
 
 
+@pytest.mark.long
 def test_the_default_source_says_that_it_is_synthetic_and_expert_has_skill_there(capsys):
     assert "synthetic" in play(TOOLS[0], cases=8).histories[0].text
     assert (
@@ -183,6 +184,7 @@ def test_outcomes_come_from_a_table(tmp_path, table, expected):
         assert [case.outcome for case in folder.cases(None)] == expected
 
 
+@pytest.mark.long
 def test_cases_with_discussions_and_no_outcomes_train_on_the_judge_alone(server, in_tmp):
     def judge(body):
         """Reward the letter e, which a model can learn to write in a few steps."""

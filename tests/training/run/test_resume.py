@@ -90,6 +90,7 @@ def test_an_interrupted_run_resumes_to_the_same_bits(toy_model, settings, owner,
 WARM = {"warm_start": "peeking", "warm_start_episodes": 20, "warm_start_epochs": 2}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("max_steps", [0, 2])
 @pytest.mark.parametrize("how", ["signal", "clock", "crash"])
 def test_a_warm_start_that_stops_midway_goes_on_from_its_last_batch(
@@ -126,6 +127,7 @@ def test_a_warm_start_that_stops_midway_goes_on_from_its_last_batch(
     assert resumed.summary["warm_start"]["losses"] == whole.summary["warm_start"]["losses"]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("largest", "saved"), [(10**6, 2), (0, 3)])
 def test_sigterm_takes_back_a_half_done_update_or_finishes_one_too_large_to_copy(
     toy_model, largest, saved, monkeypatch, capsys

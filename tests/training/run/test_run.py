@@ -27,6 +27,7 @@ def test_a_tiny_model_learns_to_call_a_tool_and_use_its_result(toy_model, prize,
     assert max(line["replay_gap"] for line in run.metrics) < 1e-3
 
 
+@pytest.mark.long
 def test_neither_the_scale_nor_the_offset_of_rewards_changes_the_advantages(toy_model):
     def advantages(scale, offset):
         task = scored_by(lambda self, episode: scale * tiny.Guess.finish(self, episode) + offset)

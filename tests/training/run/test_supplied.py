@@ -48,6 +48,7 @@ def test_a_loaded_model_trains_like_its_folder(toy_model):
     assert contents(loaded.path) == contents(by_name.path)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", CASES)
 def test_it_is_trained_in_place_and_its_run_is_complete_without_it(case):
     given = CASES[case]()

@@ -89,6 +89,7 @@ def test_the_loss_is_the_mean_likelihood_of_the_models_tokens_alone(toy_model):
     assert loss == pytest.approx(expected, abs=1e-5)
 
 
+@pytest.mark.long
 def test_a_runs_best_training_episodes_teach_another_model(toy_model):
     given = {"model_name_or_path": toy_model, "batch_size": 256, "mini_batch_size": 256}
     source = train(tiny.task, max_steps=4, eval_episodes=100, **given)

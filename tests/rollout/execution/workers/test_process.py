@@ -18,7 +18,7 @@ from text_env import Outcome, Problem, Simulation, Task, TextEnvError, tool, tra
 from text_env.cli.main import main
 from text_env.runs.serialization import to_record
 
-pytestmark = pytest.mark.skipif(os.name != "posix", reason="the tools use POSIX signals")
+pytestmark = [pytest.mark.skipif(os.name != "posix", reason="the tools use POSIX signals"), pytest.mark.long]
 
 DATABASE = """
 import os, sqlite3, subprocess, time
