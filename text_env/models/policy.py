@@ -21,7 +21,7 @@ from .forward.longrope import long_frequencies, longest_short_context
 from .forward.passes import Model
 from .forward.shared_prefix import SharedPrefix, plan_packs
 from .kernels.lora_layer import use_fast_lora
-from .kernels.onednn import use_onednn
+from .kernels.onednn import align_small_weights, use_onednn
 from .path import why_padded
 from .shards import is_sharded
 from .versions import keep_attention_cap
@@ -69,6 +69,7 @@ class Policy(nn.Module):
         # cuDNN's attention makes a new plan for every shape, and almost every pass has another shape.
         torch.backends.cuda.enable_cudnn_sdp(False)
         keep_attention_cap(model)
+        align_small_weights(model)
         if fast_path:
             use_onednn(model)
             use_fast_lora(model)

@@ -13,6 +13,7 @@ from transformers.pytorch_utils import Conv1D
 
 from ..versions import cpu_name
 
+_ALIGNMENT_BYTES = 64
 _MIN_WEIGHT_ELEMENTS = 2**17  # For a smaller weight, the call costs more time than it saves.
 # On an Intel processor, or with AVX2 alone, oneDNN multiplies by a transposed weight at about two thirds of
 # MKL's speed.
@@ -42,6 +43,17 @@ def use_onednn(model: nn.Module) -> None:
     for module in model.modules():
         if (faster := _ONEDNN_CLASSES.get(type(module))) and _is_suitable(module.get_parameter("weight")):
             module.__class__ = faster
+
+
+def align_small_weights(model: nn.Module) -> None:
+    """Copy the weights that MKL multiplies, if they are mapped from a file at an odd address.
+
+    On AMD processors, its rounding depends on their alignment, so a resumed run would not repeat exactly.
+    """
+    for weight in model.parameters():
+        is_small = type(weight) is nn.Parameter and weight.numel() < _MIN_WEIGHT_ELEMENTS
+        if is_small and weight.is_cpu and weight.data_ptr() % _ALIGNMENT_BYTES:
+            weight.data = weight.data.clone()
 
 
 class _Linear(nn.Linear):
