@@ -10,9 +10,9 @@ from .errors import TextEnvError
 from .records.episode import Episode
 from .records.history import TextHistory
 from .records.segment import Segment
+from .rollout.contexts import check_prompt_fits
 from .rollout.execution.calls import execute_calls
 from .rollout.execution.threads import ThreadPool
-from .rollout.loop import check_prompt_fits
 from .rollout.players.player import Player, WrittenTurn
 from .rollout.runner import Runner
 from .rollout.state import EpisodeState

@@ -90,13 +90,16 @@ def key_masker() -> Callable[[str], str]:
 
 def _known() -> tuple[re.Pattern[str], re.Pattern[str]]:
     """Return a pattern for all known secrets, and one for those that no task has a reason to show."""
-    return _patterns(tuple(os.environ.copy().items()), frozenset(_options))
+    # Every tool result comes here, and decoding the environment takes longer than a simulation's step.
+    encoded = getattr(os.environ, "_data", os.environ).copy()
+    return _patterns(tuple(encoded.items()), frozenset(_options))
 
 
 @lru_cache(1)
 def _patterns(
-    environment: tuple[tuple[str, str], ...], options: frozenset[tuple[str, str]]
+    encoded: tuple[tuple[str | bytes, str | bytes], ...], options: frozenset[tuple[str, str]]
 ) -> tuple[re.Pattern[str], re.Pattern[str]]:
+    environment = [(os.fsdecode(name), os.fsdecode(text)) for name, text in encoded]
     services = [option for option in options if not _PUZZLE_NAME.fullmatch(_snake_case(option[0]))]
     keys = {key for key in _secrets_in([*environment, *services]) if not _is_word(key)}
     known = _any_of(_secrets_in([*environment, *options]))

@@ -2,7 +2,7 @@
 
 import ctypes
 from collections import defaultdict
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Literal
 
 import torch
@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..models.policy import Context
 from ..records.episode import Episode
+from ..records.segment import TokenSet
 
 Column = Literal["logprobs", "values", "advantages", "kls", "sampler_logprobs"]
 
@@ -37,9 +38,27 @@ def contexts_of(episode: Episode) -> list[Context]:
     """Return each context in which the model acted, with exactly the token ids that it saw and sampled."""
     contexts = []
     for history in episode.histories:
-        if actions := [position for position, is_action in enumerate(history.mask) if is_action]:
-            contexts.append(Context(history.token_ids, actions))
+        actions, allowed, position = list[int](), list[TokenSet | None](), 0
+        for segment in history.segments:
+            start, position = position, position + len(segment.token_ids)
+            if segment.source == "model":
+                actions += range(start, position)
+                allowed += segment.allowed or [None] * (position - start)
+        if actions:
+            contexts.append(Context(history.token_ids, actions, allowed=allowed if any(allowed) else ()))
     return contexts
+
+
+def actions_by_turn(episode: Episode) -> list[range]:
+    """Return the indices of each turn's actions. A turn whose tokens were all forced has none."""
+    numbers = {(turn.context, turn.segment): number for number, turn in enumerate(episode.turns)}
+    spans, start, count = [range(0)] * len(episode.turns), 0, 0
+    for context, history in enumerate(episode.histories):
+        for index, segment in enumerate(history.segments):
+            count += len(segment.token_ids) if segment.source == "model" else 0
+            if (number := numbers.get((context, index))) is not None:
+                spans[number], start = range(start, count), count
+    return spans
 
 
 def read_column(episode: Episode, column: Column) -> Tensor:
@@ -49,9 +68,9 @@ def read_column(episode: Episode, column: Column) -> Tensor:
 
 def write_column(episode: Episode, column: Column, numbers_T: Tensor) -> None:
     """Store one number per action in the model segments, where the run folder and the viewer find it."""
-    segments = episode.model_segments
-    for segment, part in zip(segments, numbers_T.split([len(s.token_ids) for s in segments]), strict=True):
-        setattr(segment, column, part.tolist())
+    numbers = iter(numbers_T.tolist())
+    for segment in episode.model_segments:
+        setattr(segment, column, list(islice(numbers, len(segment.token_ids))))
 
 
 def rewards_by_action(episode: Episode) -> dict[int, float]:

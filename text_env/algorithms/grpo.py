@@ -9,6 +9,7 @@ from typing import Literal
 import torch
 
 from ..models.policy import PolicyOutputs
+from ..records.episode import Episode
 from .actions import read_column, rounding_error
 from .algorithm import Advantages, Algorithm, Group, Loss, PackLayout, Targets
 from .losses import cispo_loss
@@ -39,11 +40,11 @@ class GRPO(Algorithm):
     _batch_std: float = 1.0
 
     def more_problems(self, groups: Sequence[Group], rounds: int) -> int:
-        return self.groups_per_step - sum(map(varies, groups)) if rounds < self.max_rounds else 0
+        return self.groups_per_step - sum(map(self.varies, groups)) if rounds < self.max_rounds else 0
 
     def select(self, groups: Sequence[Group]) -> tuple[list[Group], dict[str, float]]:
         comparable = [group for group in groups if len(group) > 1]
-        varied = list(filter(varies, comparable))
+        varied = list(filter(self.varies, comparable))
         if varied:  # The groups that are about to be left out count towards this too.
             self._batch_std = stdev(episode.score or 0.0 for group in groups for episode in group)
         metrics: dict[str, float] = {"groups": len(groups), "groups/equal": len(comparable) - len(varied)}
@@ -57,13 +58,12 @@ class GRPO(Algorithm):
         advantages = []
         for group in groups:
             scores = [episode.score or 0.0 for episode in group]
-            std = self._scale(scores) if varies(group) else math.inf
-            penalties = [kl_coef * kl for kl in _total_kls(group)] if kl_coef else [0.0] * len(group)
+            std = self.divisor(pstdev(scores)) if varies(group) else math.inf
+            penalties = [kl_coef * kl for kl in total_kls(group)] if kl_coef else [0.0] * len(group)
             rewards = [score / std - penalty for score, penalty in zip(scores, penalties, strict=True)]
             for episode, reward in zip(group, rewards, strict=True):
                 advantages_T = torch.full_like(read_column(episode, "logprobs"), reward - fmean(rewards))
-                masked = self.mask_truncated_completions and episode.end in _TRUNCATIONS
-                advantages.append(Advantages(advantages_T, masked=masked))
+                advantages.append(Advantages(advantages_T, masked=self.masks(episode)))
         return advantages
 
     def loss(self, outputs: PolicyOutputs, targets: Targets) -> Loss:
@@ -92,13 +92,19 @@ class GRPO(Algorithm):
         loss_T = torch.cat([weight * part for weight, part in parts])
         return Loss(loss_T, loss.metrics | {"loss/policy": loss_T})
 
-    def _scale(self, scores: Sequence[float]) -> float:
+    def varies(self, group: Group) -> bool:
+        return varies(group)
+
+    def masks(self, episode: Episode) -> bool:
+        return self.mask_truncated_completions and episode.end in _TRUNCATIONS
+
+    def divisor(self, group_std: float) -> float:
         if self.scale_rewards == "group":
-            return pstdev(scores)
+            return group_std
         return self._batch_std + _STD_EPSILON if self.scale_rewards == "batch" else 1.0
 
 
-def _total_kls(group: Group) -> list[float]:
+def total_kls(group: Group) -> list[float]:
     """Return each episode's KL, or zeros while that is only rounding error, which Adam would magnify."""
     kls = [read_column(episode, "kls") for episode in group]
     is_rounding = all(kls_T.abs().max() < _LOGPROB_ROUNDING for kls_T in kls)

@@ -8,12 +8,18 @@ from typing import Any
 import torch
 from pydantic import TypeAdapter
 
+from ..errors import TextEnvError
 from ..models.policy import PolicyOutputs
 from ..records.episode import Episode
 from .actions import read_column, rewards_by_action, rounding_error
 from .advantages import RunningMoments, gae
 from .algorithm import Advantages, Algorithm, Group, Loss, Targets
 from .losses import value_loss
+
+OTHER_CREDIT = (
+    "A resumed run cannot switch between credit by token and by turn, because its critic was trained for one "
+    "of them. Start a new run from its model."
+)
 
 
 @dataclass
@@ -117,4 +123,6 @@ class PPO(Algorithm):
         return asdict(self.normaliser)
 
     def load_state(self, state: Any) -> None:
+        if "turn_returns" in state:
+            raise TextEnvError(OTHER_CREDIT)
         self.normaliser = TypeAdapter(RewardNormaliser).validate_python(state)

@@ -11,10 +11,11 @@ from ..runs.writer import check_free
 from ..tasks.defaults import resolve
 from .flags import Parser
 
+# Each has a default, another for a task that only decides, a minimum and a description.
 _SHAPE = {
-    "width": (96, 32, "The hidden size. It must be a multiple of 32."),
-    "layers": (3, 1, "The number of transformer layers."),
-    "vocabulary": (1024, 257, "The maximum vocabulary size, including the byte tokens."),
+    "width": (96, 64, 32, "The hidden size. It must be a multiple of 32."),
+    "layers": (3, 2, 1, "The number of transformer layers."),
+    "vocabulary": (1024, 2048, 257, "The maximum vocabulary size, including the byte tokens."),
 }
 
 
@@ -26,8 +27,9 @@ def run(arguments: Sequence[str], description: str) -> None:
         metavar="FILE",
         help="A YAML file of settings. If its model_name_or_path is ./DIR, the model is saved there.",
     )
-    for name, (default, _, text) in _SHAPE.items():
-        parser.add_argument(f"--{name}", type=int, metavar="N", help=f"{text} [{default}]")
+    for name, (default, for_decisions, _, text) in _SHAPE.items():
+        text = f"{text} [{default}, or {for_decisions} if every turn is a constrained call]"
+        parser.add_argument(f"--{name}", type=int, metavar="N", help=text)
     parser.add_common(PlaySettings, "task", "task_args", "dialect", "seed")
     flags = parser.parse(arguments)
     recipe = read_yaml(flags.pop("config")) if "config" in flags else {}
@@ -36,13 +38,15 @@ def run(arguments: Sequence[str], description: str) -> None:
     if not (folder := flags.pop("output_dir", model_name if model_name.startswith("./") else None)):
         raise TextEnvError("Pass --output_dir to say where to save the model.")
     check_free(str(path := absolute(folder)))
-    shape = {name: flags.pop(name, default) for name, (default, _, _) in _SHAPE.items()}
-    for name, (_, minimum, _) in _SHAPE.items():
-        if shape[name] < minimum:
+    shape = {name: flags.pop(name) for name in _SHAPE if name in flags}
+    for name, size in shape.items():
+        if size < (minimum := _SHAPE[name][2]):
             raise TextEnvError(f"--{name} must be at least {minimum}.")
     task, settings = resolve(PlaySettings, recipe, flags)
+    shape = {name: row[1] if task.only_decides else row[0] for name, row in _SHAPE.items()} | shape
 
-    from ..training.scratch import make_model
+    from ..training.scratch.model import make_model
 
     count = make_model(task, settings, path, **shape)
-    Display().say(f"{folder} holds an untrained model of {count:,} parameters. Train it with --warm_start.")
+    how = "Pass it to train as --model_name_or_path" if task.only_decides else "Train it with --warm_start"
+    Display().say(f"{folder} holds an untrained model of {count:,} parameters. {how}.")

@@ -13,6 +13,7 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, ConfigDict, Field, ValidationInfo, field_validator, model_validator
 
 DialectName = Literal["request_call", "chat", "line"]
+ConstraintMode = Literal["off", "legal", "calls", "required"]
 Schedule = Literal[
     "constant",
     "constant_with_warmup",
@@ -61,6 +62,8 @@ class Group(BaseModel):
         if info.field_name == "resume_from_checkpoint" and value is not None:
             return str(getattr(value, "path", value))  # It also accepts a Run, and true for auto.
         # YAML reads `no` and `off` as false, which pydantic would accept as the number 0.
+        if info.field_name == "constrain" and (value is False or value is None):
+            return "off"
         if isinstance(value, bool) and cls.model_fields[str(info.field_name)].annotation is not bool:
             raise ValueError("Input should not be true or false")
         return str(value) if isinstance(value, Path) else value
@@ -136,6 +139,11 @@ class SamplingSettings(Group):
     temperature: float = setting(1.0, "The sampling temperature. 0 is greedy, and is for eval only.", ge=0)
     top_k: int = setting(0, "Sample from this many of the likeliest tokens. 0 keeps all of them.", ge=0)
     top_p: float = setting(1.0, "Sample from the likeliest tokens with this total probability.", gt=0, le=1)
+    constrain: ConstraintMode = setting(
+        "legal",
+        "legal follows a simulation's legal_calls. calls also holds any call to its tool's schema, and "
+        "required makes each turn such a call.",
+    )
 
 
 class RolloutSettings(Group):
@@ -144,6 +152,11 @@ class RolloutSettings(Group):
     max_turns: int = setting(8, "The maximum number of turns in an episode, over all its contexts.", ge=1)
     max_length: int | None = setting(
         None, "The maximum number of tokens in a context. The model's context window also applies.", ge=2
+    )
+    history: int | None = setting(
+        None,
+        "Keep only this many earlier turns in the context. At 0, the latest result opens a new one.",
+        ge=0,
     )
     max_tool_response: int = setting(
         2**18,
@@ -338,6 +351,15 @@ class StepSettings(Group):
     max_steps: int = setting(50, "The number of RL steps. 0 runs only the warm start.", ge=0)
     batch_size: int = setting(16, "The number of episodes that each step plays.", ge=1, le=2**16)
     mini_batch_size: int = setting(8, "The number of episodes in each optimiser step.", ge=1)
+    batch_turns: int | None = setting(
+        None,
+        "Play about this many turns in each step. batch_size then sizes only the first step.",
+        ge=1,
+        le=2**20,
+    )
+    mini_batch_turns: int | None = setting(
+        None, "The number of turns in each optimiser step, in place of mini_batch_size.", ge=1
+    )
     ppo_epochs: int = setting(1, "The number of passes over each batch.", ge=1)
     learning_rate: float | None = setting(
         None, "AdamW's peak rate in RL. By default, 3e-4 with LoRA and 1.5e-5 without.", "RATE", gt=0
@@ -475,6 +497,15 @@ class AlgorithmSettings(Group):
     dynamic_sampling_rounds: int = setting(4, "The maximum number of rollouts in such a step.", ge=2)
     gamma: float = setting(1.0, "PPO's discount factor, for each token that the model writes.", gt=0, le=1)
     lam: float = setting(1.0, "GAE's lambda. Below 1, distant rewards depend on the critic.", ge=0, le=1)
+    turn_gamma: float | None = setting(
+        None, "The discount factor for each turn. It turns on credit by turn, in PPO or GRPO.", gt=0, le=1
+    )
+    turn_lam: float | None = setting(
+        None, "GAE's lambda for each turn. It also turns on credit by turn.", ge=0, le=1
+    )
+    critic_hidden_size: int = setting(
+        0, "The size of the critic's hidden layer. 0 makes it linear.", ge=0, le=2**14
+    )
     cliprange_value: float = setting(0.2, "PPO's clip range for the change in value.", gt=0)
     vf_coef: float = setting(0.1, "The weight of PPO's value loss.", ge=0)
 
@@ -485,6 +516,18 @@ class AlgorithmSettings(Group):
         return (
             given | {"epsilon_high": 5.0} if is_cispo(given) and given.get("epsilon_high") is None else values
         )
+
+    @property
+    def is_by_turn(self) -> bool:
+        return self.turn_gamma is not None or self.turn_lam is not None
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.is_by_turn and (self.gamma, self.lam) != (1, 1):
+            raise ValueError(
+                "gamma and lam count tokens, and turn_gamma and turn_lam count turns, so choose one pair"
+            )
+        return self
 
     @field_validator("name")
     @classmethod

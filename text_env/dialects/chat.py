@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from copy import copy
+from functools import cached_property
 from typing import Any
 
 from ..errors import TextEnvError
@@ -47,6 +48,7 @@ class Chat(Dialect):
         self.native = native if native and (native.is_in_first_wording or not has_first_wording) else None
         self._lines = LineCalls()
         self.description = "the chat template's own" if self.native else "TOOL_CALL lines, in chat turns"
+        self.call_opening = (self.native or self._lines).opening
         self.several_calls = self.native is None or self.native.several
         self.end_ids = template.end_ids
         self._turn_start = template.turn_start
@@ -78,7 +80,11 @@ class Chat(Dialect):
             return self
         if not text.endswith(start) or text.endswith(self._turn_start):
             return self
-        dialect = copy(self)
+        return self._after_results
+
+    @cached_property
+    def _after_results(self) -> "Chat":
+        dialect, start = copy(self), self.template.start_after_results
         dialect._turn_start, dialect.opens_thinking = start, self.template.thinking.is_opened_by(start)
         return dialect
 

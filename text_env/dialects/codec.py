@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Sequence
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import TYPE_CHECKING
 
@@ -13,6 +14,7 @@ if TYPE_CHECKING:
 
 _REPLACEMENT_CHARACTER = "\ufffd"  # A character decodes to this while some of its bytes are missing.
 _MAX_TOKENS_PER_CHARACTER = 4  # A UTF-8 character has at most four bytes.
+_CACHED_TEXTS, _MAX_CACHED_CHARACTERS, _MAX_CACHED_TOKENS = 4096, 2048, 32
 _SPLIT_MARK = "\udfff"  # This is a lone surrogate, so valid text never contains it.
 
 
@@ -32,6 +34,9 @@ class Codec:
         """With a `limit`, a text of far more tokens than that is refused without being tokenised whole."""
         self.tokenizer, self._limit = tokenizer, limit
         self._piece_cache: dict[tuple[int, ...], str] = {}
+        # A simulation's observations and calls repeat.
+        self._recently_tokenised = lru_cache(_CACHED_TEXTS)(self._tokenised)
+        self._recently_decoded = lru_cache(_CACHED_TEXTS)(self._decoded)
         added = tokenizer.added_tokens_decoder.values() if tokenizer is not None else ()
         controls = [token.content for token in added if token.special or token.content in markers]
         longest_first = sorted(controls, key=len, reverse=True)
@@ -45,21 +50,32 @@ class Codec:
         text = _replace_surrogates(before + data + after)
         if self.tokenizer is None:
             return Segment(source, text, [])
+        tokenised = self._tokenised if len(text) > _MAX_CACHED_CHARACTERS else self._recently_tokenised
+        ids, texts = tokenised(text, len(before), len(before) + len(data), source == "prompt")
+        return Segment(source, text, list(ids), list(texts))
+
+    def _tokenised(
+        self, text: str, data_start: int, data_end: int, is_prompt: bool
+    ) -> tuple[list[int], list[str]]:
         self._refuse_if_far_too_long(text)
         # The text is cut inside each control string, because a tokenizer cannot match one across two calls.
         cuts = [
             match.start() + 1
             for match in self._control_pattern.finditer(text)
-            if data and match.start() < len(before) + len(data) and match.end(1) > len(before)
+            if data_start < data_end and match.start() < data_end and match.end(1) > data_start
         ]
         ids = [i for start, stop in pairwise([0, *cuts, len(text)]) for i in self._encode(text[start:stop])]
-        if source == "prompt":
-            without_special, with_special = self._encode("a"), self._encode("a", special=True)
-            start = with_special.index(without_special[0])
-            first, last = with_special[:start], with_special[start + len(without_special) :]
+        if is_prompt:
+            first, last = self._around_a_prompt
             ids = ids if ids[: len(first)] == first else first + ids
             ids = ids if ids[len(ids) - len(last) :] == last else ids + last
-        return Segment(source, text, ids, self.token_texts(ids))
+        return ids, self.token_texts(ids)
+
+    @cached_property
+    def _around_a_prompt(self) -> tuple[list[int], list[int]]:
+        without_special, with_special = self._encode("a"), self._encode("a", special=True)
+        start = with_special.index(without_special[0])
+        return with_special[:start], with_special[start + len(without_special) :]
 
     def quote(self, data: str) -> str:
         """Put a mark inside each control string. The result goes through a template and then to `quoted`."""
@@ -80,6 +96,9 @@ class Codec:
         return text.lstrip().removeprefix(bos) if bos and text.lstrip().startswith(bos) else text
 
     def decode(self, ids: Sequence[int]) -> str:
+        return self._decoded(ids) if len(ids) > _MAX_CACHED_TOKENS else self._recently_decoded(tuple(ids))
+
+    def _decoded(self, ids: Sequence[int]) -> str:
         assert self.tokenizer is not None
         return str(self.tokenizer.decode(list(ids), clean_up_tokenization_spaces=False))
 

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from ..errors import TextEnvError
 from ..records.episode import Call, End
 from ..records.segment import Segment
 from ..tasks.data.chats.conversations import Conversation, Message
@@ -33,6 +34,8 @@ class ParsedTurn:
 class Dialect:
     description = ""
     """A short description of the call format, which is shown in a run's header."""
+    call_opening = ""
+    """The text with which a turn's calls begin."""
     thinking: Thinking | None = None
     opens_thinking = False
     """Whether a turn begins inside a thinking block."""
@@ -62,6 +65,21 @@ class Dialect:
     def reserved(self) -> tuple[str, ...]:
         """Strings that would change how a call is parsed if they appeared in its arguments."""
         return *self.stop_strings, *([self.thinking.start] if self.thinking else [])
+
+    @property
+    def may_think(self) -> bool:
+        """Whether the model's template or the user expects a thinking block before a call."""
+        has_budget = self.thinking is not None and self.thinking.budget is not None
+        return self.opens_thinking or self.hides_past_thinking or has_budget
+
+    def check_writable(self, call: Call, codec: Codec, what: str) -> None:
+        """An argument may be copied from data. A marker in that data would end the turn or add a call."""
+        text = str(call.arguments)
+        if any(marker in text for marker in self.reserved) or codec.quote(text) != text:
+            raise TextEnvError(
+                f"{what} of {call.name} cannot be written in this dialect, because its arguments contain a "
+                f"marker or a special token: {text:.200}"
+            )
 
     def opening(self, codec: Codec, task: Task, tools: Tools, text: str) -> Segment:
         """Return the prompt of a context: the task's instructions, followed by the simulation's `text`."""

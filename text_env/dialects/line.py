@@ -22,7 +22,7 @@ _CALL = re.compile(r"^[^\S\n]*TOOL_CALL[^\S\n]*:(.*)", re.IGNORECASE | re.MULTIL
 class LineCalls:
     """Reads and writes calls and results as lines, either in plain text or inside chat turns."""
 
-    pattern = _CALL
+    pattern, opening = _CALL, "TOOL_CALL:"
 
     def read(self, text: str, tools: Tools) -> tuple[str, list[Call]]:
         """Return the text before the first call, and the calls."""
@@ -68,6 +68,7 @@ class Line(Dialect):
     description = "TOOL_CALL lines"
     answer_replaces_text = True
     calls = LineCalls()
+    call_opening = calls.opening
 
     @property
     def call_pattern(self) -> CallPattern:

@@ -34,6 +34,10 @@ class RequestCall(Dialect):
         return self.request, self.call, self.response, self.submit, *super().markers
 
     @property
+    def call_opening(self) -> str:  # type: ignore[override]
+        return self.request
+
+    @property
     def stop_strings(self) -> tuple[str, ...]:
         return self.call, self.submit
 

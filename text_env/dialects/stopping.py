@@ -46,44 +46,50 @@ class TurnStopCondition:
         """The turn also ends at any of `stops`, and is forced to start with `beginning`."""
         self.forced = deque(codec.segment("forced", beginning).token_ids if beginning else ())
         self.stop_strings: Sequence[str] = (*dialect.stop_strings, *stops)
-        self._stops = stops
+        self._stops, self.beginning = stops, beginning
         self.is_thinking = dialect.opens_thinking
-        self._dialect, self._codec = dialect, codec
-        self._thinking_tokens = 0
+        self.dialect, self.codec = dialect, codec
+        self._thinking_tokens, self._budget = 0, dialect.thinking.budget if dialect.thinking else None
         self._earlier_text = ""  # The text outside thinking blocks, up to the last marker.
-        self._text = ""  # The text since the last marker.
+        self.text = ""  # The text since the last marker.
         self._partial_character: list[int] = []  # The tokens of a character whose last bytes are missing.
         self._enforce_budget()
+
+    def limit_thinking(self, tokens: int) -> bool:
+        """Lower the thinking budget to `tokens`, before the turn begins. Return whether any is left."""
+        self._budget = max(0, tokens if self._budget is None else min(self._budget, tokens))
+        self._enforce_budget()
+        return self._budget > 0
 
     def should_stop(self, token: int) -> bool:
         """Receive the next token, and return whether it ends the turn. Nothing in a thinking block does."""
         self._partial_character.append(token)
-        new_text, was_thinking = self._codec.piece(self._partial_character), self.is_thinking
+        new_text, was_thinking = self.codec.piece(self._partial_character), self.is_thinking
         unfinished = new_text if is_unfinished(new_text, len(self._partial_character)) else ""
         if not unfinished:
             self._partial_character = []
             self._track_markers(new_text)
         self._thinking_tokens += was_thinking and self.is_thinking
         self._enforce_budget()
-        visible_text = self._earlier_text + self._text + unfinished
+        visible_text = self._earlier_text + self.text + unfinished
         has_stop = any(stop in visible_text[-len(new_text) - len(stop) :] for stop in self._stops)
-        return not self.is_thinking and (has_stop or self._dialect.is_over(visible_text, len(new_text)))
+        return not self.is_thinking and (has_stop or self.dialect.is_over(visible_text, len(new_text)))
 
     def _track_markers(self, new_text: str) -> None:
-        self._text += new_text
-        while (thinking := self._dialect.thinking) is not None:
+        self.text += new_text
+        while (thinking := self.dialect.thinking) is not None:
             marker = thinking.end if self.is_thinking else thinking.start
-            index = self._text.find(marker, max(len(self._text) - len(new_text) - len(marker), 0))
+            index = self.text.find(marker, max(len(self.text) - len(new_text) - len(marker), 0))
             if index >= 0 and not self.is_thinking:
-                index = find_outside(self._text, marker, self._dialect.call_pattern)
+                index = find_outside(self.text, marker, self.dialect.call_pattern)
             if index < 0:
                 return
-            self._earlier_text += "" if self.is_thinking else self._text[:index]
-            self._text, self.is_thinking = self._text[index + len(marker) :], not self.is_thinking
+            self._earlier_text += "" if self.is_thinking else self.text[:index]
+            self.text, self.is_thinking = self.text[index + len(marker) :], not self.is_thinking
 
     def _enforce_budget(self) -> None:
-        thinking = self._dialect.thinking
-        if thinking is None or thinking.budget is None:
+        thinking = self.dialect.thinking
+        if thinking is None or self._budget is None:
             return
-        if self.is_thinking and self._thinking_tokens >= thinking.budget and not self.forced:
-            self.forced.extend(self._codec.segment("forced", thinking.forced_end).token_ids)
+        if self.is_thinking and self._thinking_tokens >= self._budget and not self.forced:
+            self.forced.extend(self.codec.segment("forced", thinking.forced_end).token_ids)

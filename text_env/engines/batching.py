@@ -38,6 +38,16 @@ class Row:
     """The index, among the outputs of the last forward pass, of the logits for this row's next token."""
     draft: list[int] = field(default_factory=list)
     """The draft tokens in that pass. Each one that is accepted makes the following output valid."""
+    unfed: list[int] = field(default_factory=list)
+    """The generation's last tokens, which no pass has had yet. All but the first were forced."""
+
+    def append(self, sample: Sample) -> bool:
+        """Append a sampled token, and any forced ones after it. Return whether the generation has ended."""
+        generation, count = self.generation, len(self.generation.token_ids)
+        if generation.append(*sample) or generation.append_forced(0.0):
+            return True
+        self.unfed = generation.token_ids[count:]
+        return False
 
     @property
     def length(self) -> int:
@@ -64,6 +74,7 @@ class BatchScheduler:
     def __post_init__(self) -> None:
         self.running: list[Row] = []
         self.waiting: list[Row] = []
+        self._wholly_forced: list[Generation] = []
         self._arrivals, self._hit_rates = count(), HitRates()
         self._may_admit = False  # A row has come or gone since the batch was chosen.
         self._passes_until_join = 0
@@ -78,11 +89,19 @@ class BatchScheduler:
         return fitting(prompts, self.cache_tokens, min(max_new_tokens, usual_turn + _HEADROOM_TOKENS))
 
     def add(self, request: GenerationRequest) -> None:
-        lookup = PromptLookup(request.prompt_ids, self._hit_rates) if self.speculative else None
-        self.waiting.append(Row(Generation(request), lookup, next(self._arrivals)))
+        if (generation := Generation(request)).append_forced(0.0):
+            self._wholly_forced.append(generation)
+            return
+        lookup = PromptLookup(generation.context, self._hit_rates) if self.speculative else None
+        self.waiting.append(Row(generation, lookup, next(self._arrivals)))
         self._may_admit = True
         if self.as_tree:
             self._passes_until_join = 0
+
+    def take_wholly_forced(self) -> list[Generation]:
+        """Return the generations that have ended without needing a pass."""
+        finished, self._wholly_forced = self._wholly_forced, []
+        return finished
 
     def cancel(self, request: GenerationRequest) -> None:
         self.running = [row for row in self.running if row.generation.request is not request]
@@ -91,7 +110,9 @@ class BatchScheduler:
 
     def new_batch(self, cached_tokens: int) -> list[Row]:
         """Return the rows that should be running, or nothing if the running batch can go on as it is."""
-        coming = sum(min(self.run_ahead_steps, row.generation.tokens_left) for row in self.running)
+        coming = sum(
+            max(min(self.run_ahead_steps, row.generation.tokens_left), len(row.unfed)) for row in self.running
+        )
         longest = max((row.length for row in self.running), default=None)
         must_change = not longest or longest > self._max_length or cached_tokens + coming > self._max_cached
         if not (must_change or (self.waiting and self._may_admit and self._passes_until_join <= 0)):
@@ -110,7 +131,7 @@ class BatchScheduler:
         """
         rows, contexts = self.running + self.waiting, [row.generation.context for row in batch]
         for output, (row, context) in enumerate(zip(batch, contexts, strict=True)):
-            row.output, row.draft = output, []
+            row.output, row.draft, row.unfed = output, [], []
             if self.serves_clients and row not in self.running:
                 del context[reach(context) :]
         self.running = [row for row in batch if len(contexts[row.output]) == row.length]
@@ -125,16 +146,18 @@ class BatchScheduler:
         return contexts, room
 
     def next_chains(self) -> tuple[list[int], list[list[int]]]:
-        """Plan one decoding pass. Return each row's last output, and its last token with its draft tokens."""
+        """Plan one decoding pass. Return each row's last output, and its unfed and draft tokens."""
         rows, outputs = self.running, [row.output for row in self.running]
         # A draft token costs one token. If it is accepted, it saves that token and its row's share of a pass.
         break_even = len(rows) / (len(rows) + _PASS_COST_TOKENS)
         for row in rows:
-            draft = row.lookup.propose(row.generation.tokens_left - 1, break_even) if row.lookup else []
+            # A draft would need logits for tokens that a short list of allowed ones does without.
+            lookup = None if isinstance(row.generation.next_allowed, tuple) else row.lookup
+            draft = lookup.propose(row.generation.tokens_left - 1, break_even) if lookup else []
             row.draft = draft if row.length + len(draft) <= self._max_length else []
-        chains = [[row.generation.token_ids[-1], *row.draft] for row in rows]
-        for row, first_output in zip(rows, accumulate(map(len, chains), initial=0), strict=False):
-            row.output = first_output
+        chains = [[*row.unfed, *row.draft] if self.as_tree else row.unfed[:1] for row in rows]
+        for row, chain, end in zip(rows, chains, accumulate(map(len, chains)), strict=True):
+            row.output, row.unfed = end - len(row.draft) - 1, row.unfed[len(chain) :]
         self._passes_until_join -= 1
         return outputs, chains
 
@@ -146,28 +169,31 @@ class BatchScheduler:
         requests = [row.generation.request for row in self.running]
         if self.run_ahead_steps == 1 or any(r.sampling != requests[0].sampling for r in requests):
             return 0
-        if any(r.stop is not None and r.stop.forced for r in requests):
-            return 1
+        if any(len(row.unfed) > 1 or row.generation.next_allowed is not None for row in self.running):
+            return 0
         steps = min(self.run_ahead_steps, *(row.generation.tokens_left for row in self.running))
         return steps if max(row.length for row in self.running) + steps - 1 <= self._max_length else 0
 
+    @property
+    def ready(self) -> list[Row]:
+        """The running rows whose next token can be sampled from the last pass."""
+        return [row for row in self.running if not row.unfed]
+
     def accept(self, sample: Callable[[list[Row]], Iterable[tuple[Row, Sample]]]) -> list[Generation]:
-        """Give each running row a token, and one more for each accepted draft token. Return what ended."""
-        rows, self.running, finished = self.running, [], []
+        """Give each ready row a token, and one more for each accepted draft token. Return what ended."""
+        rows, self.running, finished = self.ready, [row for row in self.running if row.unfed], []
         while rows:
             sampled, rows = list(sample(rows)), []
             for row, next_sample in sampled:
-                if row.generation.append(*next_sample):
+                if row.append(next_sample):
                     finished.append(row.generation)
                     continue
-                token = row.generation.token_ids[-1]  # A forced token may have replaced the sampled one.
                 if row.lookup:
-                    row.lookup.add(token)
-                if row.draft and row.draft.pop(0) == token:
-                    row.output += 1
-                    rows.append(row)
-                else:
-                    self.running.append(row)
+                    row.lookup.add(row.unfed[0], row.unfed[1:])
+                drafted = common_prefix_length(row.draft, row.unfed)
+                row.output += drafted
+                row.draft, row.unfed = row.draft[drafted:], row.unfed[drafted:]
+                (self.running if row.unfed else rows).append(row)
         self.running.sort(key=lambda row: row.output)
         return self._count(finished)
 
@@ -176,9 +202,9 @@ class BatchScheduler:
         rows, self.running, finished = self.running, [], []
         for index, (row, samples) in enumerate(zip(rows, samples_by_row, strict=True)):
             for step, sample in enumerate(samples):
-                row.output, has_ended = step * len(rows) + index, row.generation.append(*sample)
-                # If a forced token has replaced the sampled one, the later samples follow the wrong token.
-                if has_ended or row.generation.token_ids[-1] != sample.token:
+                row.output, has_ended = step * len(rows) + index, row.append(sample)
+                # The later samples were drawn with no forced token before them, and with no constraint.
+                if has_ended or len(row.unfed) > 1 or row.generation.next_allowed is not None:
                     break
             if has_ended:
                 finished.append(row.generation)

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from ..config.seeds import keyed_uniform
 from ..errors import TextEnvError
+from ..records.segment import TokenSet
 
 if TYPE_CHECKING:
     from ..models.policy import Policy
@@ -34,6 +35,16 @@ class StopCondition(Protocol):
         """Receive the next token, sampled or forced, and return whether the generation ends with it."""
 
 
+class Constraint(Protocol):
+    """Says which tokens may come next. A token that is the only one allowed is forced."""
+
+    allowed: TokenSet | None
+    """None allows any token."""
+
+    def advance(self, token: int) -> bool:
+        """Receive the next token, after the stop condition has. Return whether the generation is complete."""
+
+
 @dataclass(frozen=True, eq=False)
 class GenerationRequest:
     prompt_ids: list[int]
@@ -43,6 +54,7 @@ class GenerationRequest:
     """Each token is drawn with a hash of this key and its position, so batching cannot change a draw."""
     eos_ids: frozenset[int] = frozenset()
     stop: StopCondition | None = None
+    constraint: Constraint | None = None
 
     def __post_init__(self) -> None:
         if not self.prompt_ids:
@@ -58,7 +70,9 @@ class Generation:
     logprobs: list[float] = field(default_factory=list)
     values: list[float] = field(default_factory=list)
     forced: set[int] = field(default_factory=set)
-    """The indices in `token_ids` of the tokens that the stop condition forced."""
+    """The indices in `token_ids` of the tokens that the stop condition or the constraint forced."""
+    allowed: dict[int, TokenSet] = field(default_factory=dict)
+    """By its index, the tokens that a constrained token was sampled from."""
 
     @property
     def context(self) -> list[int]:
@@ -69,22 +83,44 @@ class Generation:
     def tokens_left(self) -> int:
         return self.request.max_new_tokens - len(self.token_ids)
 
+    @property
+    def next_allowed(self) -> TokenSet | None:
+        """The tokens that may come next. None allows any."""
+        stop, constraint = self.request.stop, self.request.constraint
+        if stop is not None and stop.forced:
+            return (stop.forced[0],)
+        return None if constraint is None else constraint.allowed
+
+    @property
+    def next_is_forced(self) -> bool:
+        return isinstance(allowed := self.next_allowed, tuple) and len(allowed) == 1
+
     def next_uniform(self, ahead: int = 0) -> float:
         """Return the random number in [0, 1) for sampling the next token, or the one `ahead` after it."""
         return keyed_uniform(*self.request.seed, len(self.request.prompt_ids) + len(self.token_ids) + ahead)
 
     def append(self, token: int, logprob: float, value: float | None = None) -> bool:
         """Append a sampled token, or a forced token in its place. Return whether it was the last."""
-        stop = self.request.stop
-        if stop is not None and stop.forced:
+        stop, constraint = self.request.stop, self.request.constraint
+        if (allowed := self.next_allowed) is not None and self.next_is_forced:
             self.forced.add(len(self.token_ids))
-            token = stop.forced.popleft()
+            token = stop.forced.popleft() if stop is not None and stop.forced else allowed[0]
+        elif allowed is not None:
+            self.allowed[len(self.token_ids)] = allowed
         self.token_ids.append(token)
         self.logprobs.append(logprob)
         if value is not None:
             self.values.append(value)
         stopped = stop is not None and stop.should_stop(token)
-        return stopped or token in self.request.eos_ids or self.tokens_left <= 0
+        is_complete = constraint is not None and constraint.advance(token)
+        return stopped or is_complete or token in self.request.eos_ids or self.tokens_left <= 0
+
+    def append_forced(self, value: float | None = None) -> bool:
+        """Append tokens for as long as they are forced. Return whether one of them was the last."""
+        while self.next_is_forced:
+            if self.append(0, 0.0, value):
+                return True
+        return False
 
 
 class Engine:

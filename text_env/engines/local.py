@@ -3,7 +3,6 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from threading import Lock
 
 import torch
@@ -17,10 +16,10 @@ from ..models.kernels.fused_norms import fused_norms
 from ..models.kernels.lora_layer import adapters_cast_once
 from ..models.path import padded_decoder
 from ..models.policy import Policy
-from .batching import BatchScheduler, Row, Sample
+from .batching import BatchScheduler, Row
 from .engine import Engine, Generation, GenerationRequest
 from .run_ahead import run_ahead
-from .sampling import require_finite, sample_tokens
+from .sampling import PassSampler
 
 _MIN_ROWS_TO_FUSE = 16  # Fusing copies the weights, so a session waits until it has sampled this many rows.
 _RUN_AHEAD_STEPS = 8
@@ -76,8 +75,10 @@ class LocalEngine(Engine):
     @torch.no_grad()
     def step(self, keep_cached: Sequence[list[int]] = ()) -> list[Generation]:
         """Run one prefill or one decoding pass, and sample from it. A GPU takes several decoding passes."""
-        self._fuse_when_due()
         scheduler, decoder = self._scheduler, self._decoder
+        if finished := scheduler.take_wholly_forced():
+            return finished
+        self._fuse_when_due()
         if batch := scheduler.new_batch(decoder.cached_tokens):
             logits, hidden = self._prefill(batch, keep_cached)
         elif steps := scheduler.steps_to_run_ahead():
@@ -85,9 +86,9 @@ class LocalEngine(Engine):
             return scheduler.accept_ahead(run_ahead(decoder, self.policy, scheduler.running, steps))
         else:
             logits, hidden = decoder.advance(*scheduler.next_chains())
-        return scheduler.accept(partial(_sample, logits, self.policy.values(hidden).tolist()))
+        return scheduler.accept(PassSampler(self.policy, scheduler.ready, logits, hidden))
 
-    def _prefill(self, batch: list[Row], keep_cached: Sequence[list[int]]) -> tuple[Tensor, Tensor]:
+    def _prefill(self, batch: list[Row], keep_cached: Sequence[list[int]]) -> tuple[Tensor | None, Tensor]:
         """Start a batch. Rows that were running are cache hits."""
         policy, length = self.policy, batch[0].length
         self._decoder = decoder = self._decoders[policy.length_limit(length)]
@@ -128,19 +129,6 @@ class SharedModelEngine(LocalEngine):
     def step(self, keep_cached: Sequence[list[int]] = ()) -> list[Generation]:
         with self._lock:
             return super().step(keep_cached)
-
-
-def _sample(logits: Tensor, values: list[float], rows: Sequence[Row]) -> Iterator[tuple[Row, Sample]]:
-    by_params = defaultdict(list)
-    for row in rows:
-        by_params[row.generation.request.sampling].append(row)
-    for params, batch in by_params.items():
-        uniforms = torch.tensor([row.generation.next_uniform() for row in batch], dtype=torch.float64)
-        tokens, logprobs = sample_tokens(logits[[row.output for row in batch]], uniforms, params)
-        for row, token, logprob in zip(
-            batch, tokens.tolist(), require_finite(logprobs.tolist()), strict=True
-        ):
-            yield row, Sample(token, logprob, values[row.output])
 
 
 @torch.no_grad()

@@ -41,11 +41,12 @@ class PromptLookup:
             ngrams = zip(*(tokens[offset:-1] for offset in range(size)), strict=False)
             self._ngram_ends.update(zip(ngrams, count(size)))
 
-    def add(self, token: int) -> None:
-        """Append a generated token, and record whether it would have been proposed."""
+    def add(self, token: int, forced: Sequence[int] = ()) -> None:
+        """Append a sampled token and the forced ones after it. Record whether it would have been proposed."""
         if match := self._longest_match():
             self._rates.record(match[0], self._tokens[match[1]] == token)
-        self._index(token)
+        for new in token, *forced:
+            self._index(new)
 
     def propose(self, limit: int, min_probability: float) -> list[int]:
         """Return at most `limit` draft tokens, each estimated to be at least that likely."""

@@ -4,13 +4,50 @@ In tensor names, B is the batch and V is the vocabulary.
 """
 
 import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from ..errors import TextEnvError
+from ..models.forward.allowed import needed_columns, restricted
 from ..models.forward.passes import log_probabilities
+from ..models.policy import Policy
+from .batching import Row, Sample
 from .engine import SamplingParams
+
+
+class PassSampler:
+    """Samples from the outputs of one forward pass, at each row's own output and at those of its draft."""
+
+    def __init__(self, policy: Policy, rows: Sequence[Row], logits: Tensor | None, hidden: Tensor) -> None:
+        outputs = [row.output + offset for row in rows for offset in range(len(row.draft) + 1)]
+        self._indices = {output: index for index, output in enumerate(outputs)}
+        self._columns = None
+        if not outputs:
+            return
+        hidden = hidden[outputs]
+        if logits is None:
+            self._columns = needed_columns([row.generation.next_allowed for row in rows])
+        self._logits = policy.head(hidden, self._columns) if logits is None else logits[outputs]
+        self._values = policy.values(hidden).tolist()
+
+    def __call__(self, rows: Sequence[Row]) -> Iterator[tuple[Row, Sample]]:
+        by_params, columns = defaultdict(list), self._columns
+        for row in rows:
+            by_params[row.generation.request.sampling].append(row)
+        for params, batch in by_params.items():
+            indices = [self._indices[row.output] for row in batch]
+            logits = restricted(
+                self._logits[indices], [row.generation.next_allowed for row in batch], columns
+            )
+            uniforms = torch.tensor([row.generation.next_uniform() for row in batch], dtype=torch.float64)
+            drawn, logprobs = (column.tolist() for column in sample_tokens(logits, uniforms, params))
+            for row, index, column, logprob in zip(
+                batch, indices, drawn, require_finite(logprobs), strict=True
+            ):
+                yield row, Sample(columns[column] if columns else column, logprob, self._values[index])
 
 
 def sample_tokens(logits_BV: Tensor, uniform_B: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor]:

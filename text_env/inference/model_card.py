@@ -19,6 +19,10 @@ _NO_TEMPLATE = (
     "No chat template reproduces the training prompt, so `apply_chat_template` raises an error. "
     "transformers loads the weights as usual."
 )
+_CONSTRAINED = (
+    "It was trained and scored with constrained decoding, which allowed only valid calls. Without such "
+    "constraints it may write invalid ones. `text-env eval --constrain off` measures that."
+)
 _WITH_TEMPLATE = """The chat template reproduces the training prompt, so plain transformers works too.
 If an agent program was trained, pass its system message as well. In training, the tools' schemas had no
 `title`, `strict` or `additionalProperties: false`.
@@ -63,6 +67,8 @@ def model_card(
     lines += [f"- {label}: {_inline_code(text)}" for label, text in facts.items()]
     if config["load_in_4bit"]:
         lines += ["", "The adapter was trained on 4-bit weights and merged into their dequantised values."]
+    if _was_constrained(config):
+        lines += ["", _CONSTRAINED]
     if "after" in summary:
         lines += [
             "",
@@ -81,6 +87,12 @@ def model_card(
             lines += ["", "Each task has an equal share in those means.", ""]
             lines += [f"- {_inline_code(task)}: {score}" for task, score in tasks.items()]
     return "\n".join([*lines, "", "## Use", "", *_usage(name, config, has_task, has_template), ""])
+
+
+def _was_constrained(config: Mapping[str, Any]) -> bool:
+    wordings = config["wording"].get("tasks", {None: config["wording"]}).values()
+    has_lists = any(wording.get("lists_calls") for wording in wordings)
+    return config["constrain"] in ("calls", "required") or (config["constrain"] == "legal" and has_lists)
 
 
 def _usage(name: str, config: Mapping[str, Any], has_task: bool, has_template: bool) -> list[str]:

@@ -6,6 +6,7 @@ import time
 from collections import deque
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from copy import copy
 from dataclasses import dataclass, replace
 from itertools import islice
 from queue import Empty, SimpleQueue
@@ -15,7 +16,7 @@ from ..dialects.chat import system_text
 from ..dialects.codec import Codec
 from ..dialects.dialect import Dialect
 from ..engines.engine import Generation, GenerationRequest, StopCondition
-from ..errors import warn
+from ..errors import TextEnvError, warn
 from ..records.episode import Turn
 from ..rollout.players.model import ModelPlayer, segments_of
 from ..rollout.runner import Runner
@@ -68,6 +69,9 @@ class ModelServer:
         self._codec = Codec(self._player.tokenizer, self._dialect.markers, self._limit)
         self._prompter = Prompter(task, self._dialect, self._codec, self._limit, _REMEMBERED_REPLIES)
         self._own_texts = {system_text(task, "chat", ""), (task.instructions or "").strip()}
+        self._constraints = copy(self._player.constraints)
+        if task.lists_calls and self._constraints.mode == "legal":
+            self._constraints.mode = "calls"  # A client's tools can list the legal values in their schemas.
         self._player.engine.serves_clients = True
         # A long prompt takes long to write, so other threads do that while the model decodes.
         self._writers, self._unwritten = ThreadPoolExecutor(_PROMPT_THREADS), set[Job]()
@@ -156,13 +160,19 @@ class ModelServer:
         admitted = _Admitted(job, request, prompt, self._dialect.following(prompt.added.text))
         ids, count = prompt.token_ids, options.token_limit or player.max_new_tokens
         stop = request.turn_options.stop_condition(admitted.dialect, self._codec, request.tools)
+        room = min(filter(None, [count, self._limit and self._limit - len(ids)]))
+        try:
+            constraint = self._constraints.for_turn(stop, request.tools, None, room, room)
+        except TextEnvError as error:
+            raise ApiError(str(error), "invalid_value", "tools") from None
         generation = GenerationRequest(
             ids,
-            min(filter(None, [count, self._limit and self._limit - len(ids)])),
+            room,
             replace(player.sampling, **options.sampling),
             (secrets.randbits(62) if options.seed is None else keyed_seed(options.seed, request.keys[-1]),),
             player.eos_ids | self._dialect.end_ids,
             _Watching(stop, admitted, self._codec),
+            constraint,
         )
         if options.stream:
             job.send(Delta())

@@ -28,6 +28,7 @@ class WordedTask(Task):
         super().__init__(simulation=Simulation, tools=tools, **texts)
         self.keep_wording(wording)
         self.simulation = Simulation if wording["simulated"] else None
+        self.lists_calls = bool(wording.get("lists_calls"))
         self.current_simulation: Simulation = Question({"question": "?"}, self.reward)
         self.opening: str | None = None
         self.current_row: Row | None = None

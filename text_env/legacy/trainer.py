@@ -25,7 +25,8 @@ from ..models import machine, versions
 from ..models.distributed.processes import current_processes, launched
 from ..models.policy import Context, Policy
 from ..training.update.kl_penalty import Reference
-from ..training.update.update import Update, UpdateOptions, examples_of
+from ..training.update.minibatches import examples_of
+from ..training.update.update import Update, UpdateOptions
 from . import advantages, batch, stats
 from .config import PPOConfig, warn_ignored
 from .generation_kwargs import player_from_kwargs

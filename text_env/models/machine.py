@@ -1,7 +1,10 @@
 """Sets up the device, the threads and the processes that a run uses."""
 
+import gc
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import psutil
@@ -63,6 +66,18 @@ def usable_cores() -> int:
 def cores_per_process() -> int:
     """Return this process's share of the usable cores."""
     return max(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
+
+
+@contextmanager
+def old_objects_frozen() -> Iterator[None]:
+    """Keep the garbage collector from walking the libraries' million objects again and again."""
+    was_frozen = gc.get_freeze_count()
+    gc.freeze()
+    try:
+        yield
+    finally:
+        if not was_frozen:
+            gc.unfreeze()
 
 
 def peak_memory() -> int:

@@ -1,6 +1,7 @@
 """Selects the fast or the padded path for a model, by comparing each with the model's own forward pass."""
 
 from enum import Enum, auto
+from typing import cast
 from weakref import WeakKeyDictionary
 
 import torch
@@ -122,7 +123,8 @@ def _probe_failure(
         if isinstance(decoder, PaddedDecoder):  # The rows resume an earlier turn, which had another order.
             decoder.start([row[: max(1, len(row) - 3)] for row in reversed(probe)], room=0)
         decoder.start([row[:-1] for row in probe], room=len(probe))
-        actual, _ = decoder.advance(range(len(probe)), [row[-1:] for row in probe])
+        logits, hidden = decoder.advance(range(len(probe)), [row[-1:] for row in probe])
+        actual = decoder.head(hidden) if isinstance(decoder, TreeDecoder) else cast(Tensor, logits)
     except torch.OutOfMemoryError:
         raise
     except _MODEL_ERRORS as error:

@@ -15,8 +15,10 @@ from .attention.grouping import group
 from .attention.interface import supports_block_attention
 from .attention.prefix_tree import PrefixTree
 from .forward import passes
+from .forward.allowed import Allowed
+from .forward.critic import ValueHead
 from .forward.head import Head
-from .forward.logprobs import logprobs_and_entropies
+from .forward.logprobs import Choices, logprobs_and_entropies
 from .forward.longrope import long_frequencies, longest_short_context
 from .forward.passes import Model
 from .forward.shared_prefix import SharedPrefix, plan_packs
@@ -39,6 +41,8 @@ class Context:
     """The positions of the tokens that the model chose, in order. There is at least one, and none is 0."""
     encoded: int = 0
     """For a seq2seq model, the number of leading tokens that went to its encoder."""
+    allowed: Allowed = ()
+    """For each action, the tokens that a constraint allowed. It is empty if there was no constraint."""
 
     @property
     def inputs(self) -> list[int]:
@@ -78,7 +82,7 @@ class Policy(nn.Module):
         self.why_padded = why_padded(self.head, fast_path)
         self.longest_short_context = longest_short_context(model)
         self.window = window_of(model.config)
-        self.value_head = value_head or _zero_value_head(model)
+        self.value_head = value_head or ValueHead(model)
         self.is_sharded = is_sharded(model)
         self.save_model: Callable[[Path], Any] = model.save_pretrained
         """Writes the model, or only its adapter, to a folder. The main process calls it, inside `on_main`."""
@@ -112,10 +116,12 @@ class Policy(nn.Module):
         entropy_gradient: bool = False,
     ) -> PolicyOutputs:
         hidden_TD = self._tree_states(contexts, prefix) if prefix else self.states(contexts)
-        targets = [context.token_ids[action] for context in contexts for action in context.actions]
-        targets_T = torch.tensor(targets, device=hidden_TD.device)
+        choices = Choices(
+            [context.token_ids[action] for context in contexts for action in context.actions],
+            [tokens for context in contexts for tokens in context.allowed or [None] * len(context.actions)],
+        )
         logprobs_T, entropies_T = logprobs_and_entropies(
-            self.head, hidden_TD, targets_T, temperature, self.logit_rows, entropy_gradient
+            self.head, hidden_TD, choices, temperature, self.logit_rows, entropy_gradient
         )
         return PolicyOutputs(logprobs_T, self.values(hidden_TD), entropies_T)
 
@@ -208,16 +214,6 @@ class Policy(nn.Module):
         hidden = passes.hidden_states(self.model, input_ids=ids, attention_mask=mask, use_cache=False)
         rows = [row for row, context in enumerate(contexts) for _ in context.actions]
         return hidden[rows, [action - 1 for context in contexts for action in context.actions]]
-
-
-def _zero_value_head(model: Model) -> nn.Linear:
-    """Return a value head of zeros, so that the first advantages carry no noise from a random critic."""
-    width = model.get_output_embeddings().weight.shape[1]
-    dtype = torch.promote_types(model.dtype, torch.float32)
-    head = nn.Linear(width, 1, device=model.device, dtype=dtype)
-    nn.init.zeros_(head.weight)
-    nn.init.zeros_(head.bias)
-    return head
 
 
 def _fuse_activations(model: Model) -> None:

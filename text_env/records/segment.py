@@ -1,11 +1,13 @@
 """A run of tokens that all have the same source."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Literal
 
 Source = Literal["prompt", "model", "tool", "forced"]
+TokenSet = tuple[int, ...] | bytes
+"""A few token ids in rising order, or a bit for each token of the vocabulary, with the lowest bit first."""
 _MIN_FOLDED_LINES = 3
 
 
@@ -28,6 +30,8 @@ class Segment:
     """The log-probability under the policy, minus the log-probability under the reference model."""
     sampler_logprobs: list[float] | None = None
     """vLLM's log-probabilities, in a trained episode. `logprobs` and `values` are then the trainer's."""
+    allowed: list[TokenSet | None] | None = field(default=None, compare=False, repr=False)
+    """The tokens that a constraint let the model choose from. A run folder does not store them."""
 
     def shared_lines(self, other: str) -> str:
         """Return the first lines that this text shares with `other`, if there are enough to fold."""

@@ -4,20 +4,22 @@ from collections.abc import Callable
 from concurrent.futures import wait
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 from ..dialects.codec import Codec
 from ..dialects.dialect import Dialect, ParsedTurn
-from ..errors import TextEnvError
 from ..records.episode import End, Turn
 from ..records.history import TextHistory
 from ..tasks.simulation import Outcome
+from .contexts import keep_last_turns, open_context, reopen_context
 from .execution.calls import execute_calls
 from .execution.threads import ThreadPool
 from .failures import TimeoutLimit
 from .players.player import Player, Stop
-from .scheduler import leave_batch, result_of
+from .scheduler import leave_batch, quick_result, result_of
 from .state import EpisodeState
 
+Result = TypeVar("Result")
 _HEAD_START_SECONDS = 0.005
 _CALLERS_THREAD = ThreadPool(1)
 
@@ -34,6 +36,8 @@ class EpisodeLoop:
     """The maximum number of tokens in a context, with the model's context window taken into account."""
     max_tool_response: int
     timeouts: TimeoutLimit
+    history: int | None = None
+    """The maximum number of earlier turns in a context."""
     pool: ThreadPool = _CALLERS_THREAD
     """Runs the task's code, so that a slow call holds up only its own episode."""
 
@@ -48,8 +52,8 @@ class EpisodeLoop:
             else:
                 await self._play_turn(state)
         await leave_batch()
-        await self._in_pool(partial(state.score, judged))
-        await self._in_pool(state.close)
+        await self._run(state, partial(state.score, judged))
+        await self._run(state, state.close)
 
     async def _play_turn(self, state: EpisodeState) -> None:
         dialect = self.dialect.following(state.history.segments[-1].text)
@@ -68,8 +72,7 @@ class EpisodeLoop:
         """Run the last turn's calls, and append their results or end the episode."""
         outcome = None
         if parsed.calls or state.code.has_after_turn:
-            execute = partial(execute_calls, state, parsed.calls, state.tools.get, self.max_tool_response)
-            outcome = await result_of(self.pool.submit(execute))
+            outcome = await self._run(state, partial(self._execute, state, parsed))
             self.timeouts.record(state)
         if outcome is None or outcome.done:
             state.episode.answer = parsed.answer
@@ -78,15 +81,34 @@ class EpisodeLoop:
         else:
             self.append_results(state, outcome)
 
+    def _execute(self, state: EpisodeState, parsed: ParsedTurn) -> Outcome | None:
+        outcome = execute_calls(state, parsed.calls, state.tools.get, self.max_tool_response)
+        if outcome is not None:
+            self._ask_legal_calls(state)
+        return outcome
+
+    def _ask_legal_calls(self, state: EpisodeState) -> None:
+        """The simulation is asked only if a turn follows. It may have no move left at the limit."""
+        stored = self.player.stored_episode(state)
+        if state.episode.end is None and len(state.episode.turns) < (
+            len(stored.turns) if stored else self.max_turns
+        ):
+            state.ask_legal_calls()
+
     async def _start(self, state: EpisodeState) -> None:
         started = self.pool.submit(state.start)
         # A quick `start` finishes before the next begins, in case it seeds a global random generator.
         wait([started], _HEAD_START_SECONDS)
         await result_of(started)
         open_context(state, self.dialect, self.codec)
+        if state.code.lists_calls:
+            await self._run(state, partial(self._ask_legal_calls, state))
 
-    async def _in_pool(self, function: Callable[[], None]) -> None:
-        await result_of(self.pool.submit(function))
+    async def _run(self, state: EpisodeState, function: Callable[[], Result]) -> Result:
+        """Call a function that runs the task's code."""
+        if state.waits_only_for_a_thread:
+            return await quick_result(function, self.pool)
+        return await result_of(self.pool.submit(function))
 
     def parse(self, state: EpisodeState) -> ParsedTurn:
         """Parse the last turn. Nothing else is parsed, so a prompt or a result can never act as a call."""
@@ -111,13 +133,21 @@ class EpisodeLoop:
         return self.dialect.ending_of(history.last_turn_text) or eos
 
     def append_results(self, state: EpisodeState, outcome: Outcome) -> None:
-        """Append the results of the last turn, and reset the context if the simulation asked for that."""
-        turn = state.episode.turns[-1]
-        state.history.add(self.dialect.reply(self.codec, turn.text, turn.calls, turn.note))
-        if outcome.new_context is not None and not state.history.completed:
-            state.history.complete()
-            state.episode.openings.append(outcome.new_context)
-            open_context(state, self.dialect, self.codec)
+        """Append the results of the last turn, and begin a new context after a reset or for `history`."""
+        turn, history = state.episode.turns[-1], state.history
+        goes_on = not history.completed
+        has_failed = turn.calls and not turn.note and all(call.error for call in turn.calls)
+        if goes_on and self.history == 0 and outcome.new_context is None and not has_failed:
+            # The results open the next context, so this one does not need them.
+            results = "\n".join(call.result or "" for call in turn.calls) or turn.note
+            return reopen_context(state, self.dialect, self.codec, results)
+        written = history.last_turn
+        history.add(self.dialect.reply(self.codec, turn.text, turn.calls, turn.note))
+        if goes_on and outcome.new_context is not None:
+            state.resets += 1
+            reopen_context(state, self.dialect, self.codec, outcome.new_context)
+        elif goes_on and self.history:
+            keep_last_turns(state, [*written, history.segments[-1]], self.history)
 
     def end_reason(self, state: EpisodeState, parsed: ParsedTurn) -> End:
         """Return why the episode ends, given that its last turn got no response."""
@@ -134,20 +164,3 @@ class EpisodeLoop:
 
     def is_full(self, history: TextHistory) -> bool:
         return self.max_length is not None and history.token_count >= self.max_length
-
-
-def open_context(state: EpisodeState, dialect: Dialect, codec: Codec) -> None:
-    """Begin a new history with the task's prompt and the simulation's latest initial observation."""
-    assert state.task is not None
-    prompt = dialect.opening(codec, state.task, state.tools, state.opening)
-    state.episode.histories.append(TextHistory.from_segments([prompt]))
-
-
-def check_prompt_fits(history: TextHistory, limit: int | None, limit_name: str) -> None:
-    if history.token_count == 0:
-        raise TextEnvError("A prompt is empty, so the model has nothing to continue.")
-    if limit is not None and history.token_count >= limit:
-        raise TextEnvError(
-            f"A prompt of {history.token_count} tokens leaves no room in {limit_name} of {limit}. "
-            f"It ends: {history.text[-60:]!r}"
-        )

@@ -99,7 +99,7 @@ class Runner:
     def loop(self) -> EpisodeLoop:
         settings, player = self.settings, self.player
         limits = settings.max_turns, player.context_limit(settings.max_length), settings.max_tool_response
-        return EpisodeLoop(player, self.dialect, self.codec, *limits, self._timeouts)
+        return EpisodeLoop(player, self.dialect, self.codec, *limits, self._timeouts, settings.history)
 
     def play(
         self,

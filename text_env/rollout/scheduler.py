@@ -1,17 +1,17 @@
 """Runs many episode coroutines on one thread, and batches their generation requests for an engine.
 
-A coroutine may await only the four functions in this module. The scheduler does not use asyncio, because
+A coroutine may await only the functions in this module. The scheduler does not use asyncio, because
 the caller's thread must stay free of an event loop: a notebook already runs one, and a tool may start one.
 """
 
 import types
-from collections.abc import Coroutine, Generator, Sequence, Set
+from collections.abc import Callable, Coroutine, Generator, Sequence, Set
 from concurrent.futures import Future, wait
 from queue import Empty, SimpleQueue
-from typing import Any, Final, Generic, Literal, TypeVar
+from typing import Any, Final, Generic, Literal, TypeVar, cast
 
 from ..engines.engine import Engine, Generation, GenerationRequest
-from .execution.threads import cancel_all
+from .execution.threads import QuickJob, ThreadPool, cancel_all
 
 Result = TypeVar("Result")
 _BATCH: Final = "batch"
@@ -27,6 +27,21 @@ async def result_of(future: Future[Result]) -> Result:
     """Wait for work on another thread, while the other episodes continue."""
     await _suspend(future)
     return future.result()
+
+
+async def quick_result(function: Callable[[], Result], pool: ThreadPool) -> Result:
+    """Call a function that waits only inside `blocking`, while the other episodes continue."""
+    if pool.is_serial or not pool.is_idle:
+        return await result_of(pool.submit(function))
+    job = QuickJob(function, pool)
+    try:
+        result = job.switch()
+        while not job.dead:
+            await _suspend(future := pool.submit(result))
+            result = job.switch(future)
+    finally:
+        job.throw()  # If the rollout has failed, this unwinds the job.
+    return cast(Result, result)
 
 
 async def wait_for_batch() -> None:

@@ -15,8 +15,8 @@ from ..models.policy import Policy, window_of
 from ..runs.base_model import base_of
 from ..tasks.defaults import AnySettings
 from ..tasks.task import Task
+from .contexts import check_prompt_fits, open_context
 from .fitting import fit_to_model
-from .loop import check_prompt_fits, open_context
 from .players.model import ModelPlayer
 from .programs.state import ProgramState
 from .runner import started
@@ -27,7 +27,8 @@ _PROMPTS_CHECKED = 16
 
 def model_player(policy: Policy, tokenizer: Any, sampling: SamplingSettings, engine: Engine) -> ModelPlayer:
     params = SamplingParams(sampling.temperature, sampling.top_k, sampling.top_p)
-    return ModelPlayer(engine, tokenizer, params, sampling.max_new_tokens, eos_ids(policy.model, tokenizer))
+    ends = eos_ids(policy.model, tokenizer)
+    return ModelPlayer(engine, tokenizer, params, sampling.max_new_tokens, ends, constrain=sampling.constrain)
 
 
 def load_model_player(name: str, task: Task, settings: PlaySettings) -> tuple[ModelPlayer, Policy]:

@@ -6,8 +6,9 @@ from typing import Any, ClassVar
 
 from ..config.secrets import without_secrets
 from ..dialects.stopping import TurnOptions
-from ..records.episode import CallError, End, Episode, Reward, Turn
+from ..records.episode import Call, CallError, End, Episode, Reward, Turn
 from ..records.history import TextHistory
+from ..records.segment import Segment
 from ..tasks.simulation import Outcome, Unscored
 from ..tasks.task import Task
 from ..tasks.tools.tool import Tool
@@ -34,6 +35,14 @@ class EpisodeState:
     reference_for_judge: str = ""
     tool_errors: dict[int, ToolError] = field(default_factory=dict)
     """The exceptions of tools, by the index of the call in `episode.calls`."""
+    legal_calls: list[Call] | None = None
+    """The calls that the next turn chooses from, if the simulation lists them."""
+    resets: int = 0
+    """How often the simulation has reset the context."""
+    prompt: Segment | None = None
+    """The prompt since the last reset. Under a `history` limit, `recent_turns` follow it in the context."""
+    recent_turns: list[Segment] = field(default_factory=list)
+    first_visible_turn: int = 0
     asks_anew: ClassVar[bool] = False
     """Whether a turn that follows the player's final answer belongs to a new question, as in a program."""
 
@@ -51,6 +60,11 @@ class EpisodeState:
         return self.code.tools
 
     @property
+    def waits_only_for_a_thread(self) -> bool:
+        """Whether the task's code runs on a thread, and no program or worker process has to be waited for."""
+        return isinstance(self.code, ThreadCode) and not (self.task and self.task.program)
+
+    @property
     def sampling_key(self) -> tuple[int, ...] | None:
         """The key of the next turn's draws. It names the context, as token positions start again in each."""
         return None if self.seed is None else (self.seed, self.context + 1)
@@ -63,12 +77,12 @@ class EpisodeState:
     @property
     def visible(self) -> tuple[str, list[int]]:
         """What the next turn responds to: a text or a conversation, and the numbers of the turns after it."""
-        return self.opening, [n for n, turn in enumerate(self.episode.turns) if turn.context == self.context]
+        return self.opening, list(range(self.first_visible_turn, len(self.episode.turns)))
 
     @property
     def follows_a_turn(self) -> bool:
         """Whether the player has had a part in what the next turn responds to."""
-        return len(self.history.segments) > 1
+        return len(self.episode.turns) > self.first_visible_turn
 
     def start(self) -> None:
         assert self.task is not None
@@ -96,9 +110,16 @@ class EpisodeState:
             return Outcome()
         return None if outcome is None else self._apply(outcome, source)
 
-    def end(self, reason: End) -> None:
+    def ask_legal_calls(self) -> None:
+        try:
+            self.legal_calls = self.code.legal_calls()
+        except Lost as lost:
+            self.episode.notes["cutoff"] = str(lost)
+            self.end("crash")
+
+    def end(self, reason: End, truncated: bool = False) -> None:
         self.episode.end = reason
-        self.history.complete(truncated=reason in TRUNCATIONS)
+        self.history.complete(truncated=truncated or reason in TRUNCATIONS)
 
     def score(self, judged: bool) -> None:
         """Record the final reward. An episode whose simulation is lost goes without, but stays scored."""
@@ -125,7 +146,7 @@ class EpisodeState:
         if outcome.reward is not None:
             self._add_rewards(outcome.reward, source, len(self.episode.turns) - 1)
         if outcome.done:
-            self.end("done")
+            self.end("done", bool(outcome.truncated))
         return replace(outcome, new_context=keyless(outcome.new_context))
 
     def _add_rewards(self, reward: Any, source: str, turn: int | None) -> None:

@@ -18,6 +18,7 @@ from .gains import Gain
 Lines = Sequence[Mapping[str, Any]]
 _CUT_OFF = {"max_new_tokens": "--max_new_tokens", "max_turns": "--max_turns", "max_length": "--max_length"}
 _PHASE = "curriculum/phase"
+_MANY_TURNS, _LEAST_EXPLAINED = 4, 0.05
 _MIN_SPAN = 3  # steps
 _EPISODES_READ = 256  # The maximum for one span of steps.
 
@@ -103,6 +104,7 @@ def find(run: RunReader) -> list[Finding]:
         _falling_reward,
         _entropy_collapse,
         _kl_divergence,
+        _useless_critic,
         _falling_validation,
         _falling_metrics,
     )
@@ -167,7 +169,7 @@ def _equal_rewards(evidence: Evidence) -> Iterator[Finding]:
     if "groups" not in scored[0]:
         # PPO also compares steps with each other. With a discount, it prefers a reward that comes sooner.
         flat &= all(math.isclose(line["reward/mean"], mean) for line in scored)
-        flat &= not mean or evidence.config.get("gamma", 1) == 1
+        flat &= not mean or (evidence.config.get("turn_gamma") or evidence.config.get("gamma", 1)) == 1
     if flat and (mean <= _mean(evidence.lines[:1], "reward/mean") or mean < evidence.early_best):
         within = "Within each group, all" if "groups" in scored[0] else "All"
         yield evidence.finding(
@@ -245,6 +247,21 @@ def _kl_divergence(evidence: Evidence) -> Iterator[Finding]:
             f"In {evidence.late_steps}, each update moved the policy by a KL of {step_kl:.2g} nats per token."
         )
         yield evidence.finding("kl_runaway", f"{text} Lower --learning_rate or --ppo_epochs.")
+
+
+def _useless_critic(evidence: Evidence) -> Iterator[Finding]:
+    """Report a critic that explains nothing, where episodes have enough turns for it to matter."""
+    explained, config = _mean(evidence.late, "explained_variance"), evidence.config
+    turns = _mean(evidence.late, "turns") / _mean(evidence.late, "episodes")
+    is_by_turn = config.get("turn_gamma") is not None
+    matters = (is_by_turn and turns > 1) or config.get("lam", 1) < 1 or turns >= _MANY_TURNS
+    if explained < _LEAST_EXPLAINED and matters and len(evidence.lines) >= 2 * _MIN_SPAN:
+        advice = "Check that each context shows the state, or raise --turn_lam to rely on the critic less."
+        yield evidence.finding(
+            "critic_explains_nothing",
+            f"The critic's explained variance was {explained:.2f} in {evidence.late_steps}, so it cannot "
+            f"tell which turns earned the reward. {advice if is_by_turn else 'Try --turn_gamma 0.98.'}",
+        )
 
 
 def _replay_gap(evidence: Evidence) -> Iterator[Finding]:

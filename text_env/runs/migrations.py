@@ -16,6 +16,12 @@ FORMAT_VERSION = 1
 WORDING_VERSION = 2
 """The version of the instructions that text-env adds to prompts. Raise it with any change to them."""
 RULES_VERSION = 2
+_EARLIER_DEFAULTS = {
+    "kl_on_equal_groups": False,
+    "constrain": "off",
+    "critic_hidden_size": 0,
+    **dict.fromkeys(("history", "turn_gamma", "turn_lam", "batch_turns", "mini_batch_turns")),
+}
 
 
 @dataclass(frozen=True)
@@ -68,7 +74,7 @@ def read_config(file: Path) -> dict[str, Any]:
 
 def with_earlier_defaults(config: Mapping[str, Any]) -> dict[str, Any]:
     """Add the settings that did not exist when a run was stored, with the values that describe it."""
-    return {**config, "kl_on_equal_groups": config.get("kl_on_equal_groups", False)}
+    return {**config, **{key: value for key, value in _EARLIER_DEFAULTS.items() if key not in config}}
 
 
 def wording_version(wording: Mapping[str, Any] | None) -> int:

@@ -80,4 +80,4 @@ def _turn(fields: dict[str, Any]) -> Turn:
 
 
 def _without_none(record: Segment | Problem) -> dict[str, Any]:
-    return {name: value for name, value in vars(record).items() if value is not None}
+    return {name: value for name, value in vars(record).items() if value is not None and name != "allowed"}

@@ -24,6 +24,7 @@ _UNTRUSTED_KEYS = (
 )
 # A resumed run cannot change these, because its weights, optimiser state and curriculum depend on them.
 _FIXED_KEYS = (
+    "critic_hidden_size",
     *("model_name_or_path", "use_peft", "lora_r", "lora_alpha", "lora_target_modules"),
     *("load_in_4bit", "algorithm", "curriculum"),
     *(name for name in TrainSettings.flat_fields() if name.startswith("warm_start")),

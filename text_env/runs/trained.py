@@ -1,5 +1,6 @@
 """The settings that a trained model carries, which it is played with wherever it is named."""
 
+import json
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
@@ -14,8 +15,12 @@ SPLITS_FILE = "splits.json"
 """The record of the data's splits, in a run folder or an export."""
 FORMAT_KEYS = tuple(field.alias or name for name, field in DialectSettings.model_fields.items())
 """The settings that decide how a model is prompted and read."""
-PLAY_KEYS = *SamplingSettings.model_fields, "max_turns", "max_length", "max_tool_response"
+PLAY_KEYS = *SamplingSettings.model_fields, "max_turns", "max_length", "max_tool_response", "history"
 """The settings that decide how it samples, and how long it may go on."""
+FRAMING_KEYS = "constrain", "history"
+"""Those among them that suit only the task that it was trained on."""
+SCRATCH_KEY = "text_env_from_scratch"
+"""It marks the config.json of a model from `text-env scratch`."""
 PRECISION_KEYS = "dtype", "load_in_4bit"
 """The settings that decide how its weights are stored."""
 
@@ -23,6 +28,13 @@ PRECISION_KEYS = "dtype", "load_in_4bit"
 def config_of(model: Any) -> dict[str, Any]:
     """Return the settings that a run saved with a model. Any other model has none."""
     return read_config(file) if (file := file_of(model, SETTINGS_FILE)) else {}
+
+
+def scratch_notes(model: Any) -> dict[str, Any] | None:
+    """Return what `text-env scratch` has noted of a model's task. Any other model has no such notes."""
+    with suppress(OSError, ValueError, TypeError, LookupError):  # Loading the model reports a damaged file.
+        return dict(json.loads(Path(model, "config.json").read_bytes())[SCRATCH_KEY])
+    return None
 
 
 def file_of(model: Any, name: str, revision: str | None = None) -> Path | None:

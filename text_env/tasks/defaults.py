@@ -6,13 +6,22 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..config.algorithm_options import check_algorithm_options, implied_algorithm
+from ..config.implied import implied_defaults, replacing_turns
 from ..config.layers import Layer, absolute_task, is_same_task, is_stored, merge_layers
 from ..config.requests import request_defaults
 from ..config.settings import PlaySettings, TrainSettings
 from ..config.unused import unused_settings
 from ..errors import TextEnvError, warn
 from ..runs.migrations import with_earlier_defaults
-from ..runs.trained import FORMAT_KEYS, PLAY_KEYS, PRECISION_KEYS, config_of, only
+from ..runs.trained import (
+    FORMAT_KEYS,
+    FRAMING_KEYS,
+    PLAY_KEYS,
+    PRECISION_KEYS,
+    config_of,
+    only,
+    scratch_notes,
+)
 from .loading import load_task
 from .needs import DERIVED_LIMITS, is_other_task, with_needs
 from .task import Task
@@ -24,7 +33,9 @@ AnySettings = TypeVar("AnySettings", bound=PlaySettings)
 
 def resolve(kind: type[AnySettings], *layers: Layer) -> tuple[Task, AnySettings]:
     """Return the task and the validated settings. Later layers win, and all win over the task's defaults."""
-    layers = tuple(with_earlier_defaults(layer) if is_stored(layer) else layer for layer in layers)
+    layers = tuple(
+        with_earlier_defaults(layer) if is_stored(layer) else replacing_turns(layer) for layer in layers
+    )
     merged, fields = merge_layers(layers, kind), kind.flat_fields()
     reference = merged.get("task", fields["task"].default)
     if not isinstance(reference, Task | str | Path):
@@ -52,8 +63,10 @@ def resolve(kind: type[AnySettings], *layers: Layer) -> tuple[Task, AnySettings]
         raise TextEnvError(
             f"A task's defaults cannot contain {key}. Give each option a default where it is defined."
         )
-    implied = [{**layer, **implied_algorithm(layer)} for layer in (task.defaults, merged)]
-    values = {key: value for key, value in merge_layers(implied, kind).items() if key in fields}
+    implied = [{**layer, **implied_algorithm(layer)} for layer in (replacing_turns(task.defaults), merged)]
+    values = merge_layers(implied, kind)
+    values = implied_defaults(values, scratch_notes(model), task.only_decides) | values
+    values = {key: value for key, value in values.items() if key in fields}
     values |= {key: _absolute_if_folder(values[key]) for key in values.keys() & _MODEL_KEYS}
     if values.get("use_peft") is not False:  # Training all weights needs them in float32.
         values |= {key: value for key, value in only(PRECISION_KEYS, trained).items() if key not in merged}
@@ -82,6 +95,7 @@ def as_trained(
     values |= only(FORMAT_KEYS, task.defaults) | _format_of(trained, task, stated)
     for key in ("max_turns", *DERIVED_LIMITS) if trained else ():
         values[key] = max(trained[key], values.get(key, 0))
+    values |= only(FRAMING_KEYS, trained)
     if trained and values.get("max_length"):
         values["max_length"] = trained["max_length"] and max(trained["max_length"], values["max_length"])
     return task, settings.from_flat(values | stated)

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..config.layers import is_task_file
 from ..config.settings import PlaySettings
-from ..runs.trained import FORMAT_KEYS
+from ..runs.trained import FORMAT_KEYS, FRAMING_KEYS
 from .loading import file_hash
 from .task import Task
 
@@ -51,6 +51,7 @@ def with_needs(stored: Mapping[str, Any], task: Task, is_other: bool) -> dict[st
         if is_other or key not in earlier or earlier[key] != value:
             settings[key] = _safest(key, [value, stored[key]]) if key in _LIMITS and key in stored else value
     if is_other:
+        settings |= {key: task.defaults.get(key, _general(key)) for key in FRAMING_KEYS}
         settings |= {key: value for key, value in task.defaults.items() if key.startswith("judge_")}
     for key in DERIVED_LIMITS if is_other else ():
         if key not in task.defaults and key in settings:

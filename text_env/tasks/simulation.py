@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from ..errors import TextEnvError
-from ..records.episode import Episode, Turn
+from ..records.episode import Call, Episode, Turn
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -23,6 +23,8 @@ class Outcome:
     """A reward for this turn, in addition to the one from `finish`. It is a number, or named components."""
     new_context: str | None = None
     """If this is set, the context is reset. The model then sees only the task's prompt and this text."""
+    truncated: bool = False
+    """With `done`: whether only a time limit ends the episode. The critic then estimates the rest of it."""
 
     def __post_init__(self) -> None:
         if not isinstance(self.new_context, str | None):
@@ -72,6 +74,10 @@ class Simulation:
     def has_tool(self, name: str) -> bool:
         """Return whether this problem offers the named tool. It is called once per tool, after `start`."""
         return True
+
+    def legal_calls(self) -> list[Call] | None:
+        """Return the calls that the model chooses from in its next turn. None leaves that to `constrain`."""
+        return None
 
     def after_turn(self, turn: Turn) -> Outcome | str | None:
         """Respond to a turn, after its tool calls have run.

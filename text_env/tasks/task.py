@@ -7,6 +7,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from copy import copy, deepcopy
 from dataclasses import replace
+from functools import partial
 from itertools import chain, count, islice, zip_longest
 from pathlib import Path
 from threading import Lock
@@ -20,6 +21,7 @@ from ..runs.migrations import RULES_VERSION, WORDING_VERSION, Rules, rules_of, w
 from .data.identity import Identify
 from .data.row_fields import check_questions, naming, offered_tools, shown_question
 from .data.rows import COLUMNS, Row, RowReader, SimulationRowReader, original_cells
+from .legal_calls import random_policy
 from .problems.generated import SEED_RANGES, GeneratedQuestions, SeededProblems
 from .problems.listed import ListedQuestions, SplitRecord
 from .problems.splits import SPLIT_VERSION
@@ -31,15 +33,17 @@ from .rewards.reward_funcs import reward_funcs_from
 from .simulation import Simulation, Unscored, finite, tool_names
 from .tools.tool import Function, Tool, by_name, wrap
 
-ScriptedPolicy = Callable[[str], Generator[Any, Any, str | None]]
+ScriptedPolicy = Callable[..., Generator[Any, Any, str | None]]
 """A generator function that takes the problem's text.
 
-It yields a call or a list of calls, is sent their results, and finally returns its answer.
+It yields a call or a list of calls, is sent their results, and finally returns its answer. A keyword-only
+parameter `legal_calls` gets a function that returns the current list, and `seed` gets the problem's seed.
 """
 Statistics = Callable[[Sequence[Episode]], Mapping[str, Any]]
 Writer = Callable[[Sequence[Problem]], Sequence[str | None]]
 
 _SIGNS_OF_DIALECTS = {"<request>": "request_call", "<submit>": "request_call", "TOOL_CALL:": "line"}
+_TURN_GAMMA = 0.99  # A simulation that lists its calls has credit by turn.
 _WRAPPING_TOOLS = Lock()
 _READS_DATA = ContextVar("reads_data", default=True)
 
@@ -154,8 +158,13 @@ class Task:
         self.simulation = simulation
         self.instructions = instructions
         self.prompt = prompt
-        self.policies = dict(policies or {})
+        kind = self.simulation_class
+        self.lists_calls = kind is not None and kind.legal_calls is not Simulation.legal_calls
+        self.policies: dict[str, ScriptedPolicy] = {"random": random_policy} if self.lists_calls else {}
+        self.policies |= policies or {}
         self.defaults = dict(defaults or {})
+        if self.lists_calls and not self.defaults.keys() & {"gamma", "lam"}:
+            self.defaults.setdefault("turn_gamma", _TURN_GAMMA)
         self.levels = list(levels)
         self.statistics = statistics
         self.needs_judge = needs_judge
@@ -206,6 +215,20 @@ class Task:
     def members(self) -> Mapping[str | None, "Task"]:
         """The tasks of a `TaskMix` by name. Any other task is its own only member, and has no name."""
         return {None: self}
+
+    @property
+    def simulation_class(self) -> type[Simulation] | None:
+        """The class of the simulation, unless a function makes it."""
+        factory = self.simulation
+        while isinstance(factory, partial):
+            factory = factory.func
+        return factory if isinstance(factory, type) and issubclass(factory, Simulation) else None
+
+    @property
+    def only_decides(self) -> bool:
+        """Whether every turn is a constrained call, so that a model needs no warm start to play."""
+        members = self.members.values()
+        return all(member.lists_calls or member.defaults.get("constrain") == "required" for member in members)
 
     @property
     def has_program(self) -> bool:
@@ -267,6 +290,7 @@ class Task:
             "answer_keyword": self.answer_keyword,
             "shared_tools": list(self.shared_tools),
             "simulated": self.simulation is not None,
+            **({"lists_calls": True} if self.lists_calls else {}),
         }
 
     @property

@@ -34,6 +34,7 @@ class LearningState(_Stored):
     algorithm: Any = _stored_as("returns")
     curriculum: CurriculumProgress
     scaler: dict[str, Any] | None
+    turns_per_episode: float | None = None
 
 
 class CallbackState(_Stored):

@@ -18,13 +18,14 @@ from ..tasks.rewards.reward_funcs import TrainerState
 from . import signals
 from .callbacks.callback import Callback
 from .rollback import Rollback, prepare_rollback
+from .sampling.batch_size import BatchSize
 from .sampling.rollouts import Rollouts
 from .sft.demonstrations import Demonstrations
 from .sft.warm_start import batch_count, sft_batches
 from .state import LearningState, RunState, storable_state
 from .update.correction import Correction
 from .update.kl_penalty import KLPenalty
-from .update.metrics import episode_metrics, update_metrics
+from .update.metrics import critic_metrics, episode_metrics, update_metrics
 from .update.optimiser import scheduled_rate
 from .update.update import Update, examples_for
 
@@ -59,7 +60,9 @@ class Trainer:
         self.weights_match_state = True
         self._learning_rate: float = self.optimizer.defaults["lr"]
         self._empty_steps = 0
-        self._components = rollouts, kl_penalty, update  # Each has its own fields in `LearningState`.
+        self._batch_size = BatchSize(settings.batch_size, settings.batch_turns)
+        # Each component has its own fields in `LearningState`.
+        self._components = rollouts, kl_penalty, update, self._batch_size
         self.state = RunState(learning=self._learning_state(step=0))
 
     def train(self, last_step_is_logged: bool = True) -> list[Episode]:
@@ -114,6 +117,7 @@ class Trainer:
         kl_coef, kl_metrics = self.kl_penalty.measure(selected)
         if not (examples := examples_for(self.algorithm, groups, kl_coef, self.correction.weights)):
             return metrics | kl_metrics | mismatch
+        metrics |= critic_metrics(examples) if self.algorithm.needs_critic else {}
         metrics["learning_rate"] = self._set_learning_rate()
         reports = self.update(self.algorithm, examples, keyed_seed(self.seed, "minibatches", self.state.step))
         is_half = is_half_precision(self.policy.model, self.update.accelerator.mixed_precision)
@@ -179,12 +183,12 @@ class Trainer:
     def _roll_out(self, step: int) -> list[Episode]:
         """Play a batch, and then any further problems that the algorithm asks for."""
         size, rounds = self.algorithm.episodes_per_problem, 1
-        problem_count = self.settings.batch_size // size
-        episodes = self.rollouts.for_step(step, problem_count, size)
+        episodes = self.rollouts.for_step(step, self._batch_size.problems(size), size)
         while (wanted := self.algorithm.more_problems(self._groups(episodes), rounds)) > 0:
             rounds += 1
             episodes += self.rollouts.more_for_step(step, rounds, wanted, size)
-        self.rollouts.look_ahead(step + 1, problem_count, size)
+        self._batch_size.record(episodes)
+        self.rollouts.look_ahead(step + 1, self._batch_size.problems(size), size)
         return episodes
 
     def _groups(self, episodes: Sequence[Episode]) -> list[Group]:
@@ -208,8 +212,9 @@ class Trainer:
         self._empty_steps = 0 if any(map(is_trainable, episodes)) else self._empty_steps + 1
         if self._empty_steps >= _MAX_EMPTY_STEPS:
             has_prompt = bool(episodes[0].histories[0].text)
+            no_turn = "its prompt fills the context" if has_prompt else "its program got no reply"
             reason = episodes[0].unscored or (
-                "its prompt fills the context" if has_prompt else "its program got no reply"
+                "every turn had only one legal call" if episodes[0].turns else no_turn
             )
             raise TextEnvError(
                 f"{_MAX_EMPTY_STEPS} steps in a row had no episode to train on. One reason: {reason}"

@@ -36,6 +36,8 @@ class NativeCalls:
     """Whether a turn may hold more than one call."""
     tags: tuple[str, ...] = ()
     """Strings that would change how a call is parsed if they appeared in its arguments."""
+    opening: str
+    """The text with which a turn's calls begin."""
     pattern: re.Pattern[str]
     """Matches a call, even an unfinished one."""
     is_in_first_wording = False
@@ -67,6 +69,7 @@ class TaggedCalls(NativeCalls):
         self._opening, self._closing, self._syntax, self.several = opening, closing, syntax, several
         self._section = example.partition(opening)[0].strip() or opening
         """Some formats put another pair of tags around all the calls of a turn."""
+        self.opening = self._section
         self.tags = tuple(dict.fromkeys(filter(None, (self._section, opening, closing, *syntax.reserved))))
         end = re.escape(closing or opening)
         self.pattern = re.compile(rf"{re.escape(opening)}(?:(?!{end})(?:{syntax.string}|.))*+", re.DOTALL)
@@ -110,6 +113,10 @@ class BareCalls(NativeCalls):
     is_in_first_wording = True
     pattern = re.compile(rf"(?:{_BARE_CALL.pattern}|\A\s*(?:{_OTHER_BARE_CALL.pattern})).*", re.DOTALL)
 
+    def __init__(self, example: str) -> None:
+        super().__init__(example)
+        self.opening = "".join(example.partition(":")[:2])
+
     def read(self, text: str, tools: Tools) -> tuple[str, list[Call]]:
         if not tools:  # Then a JSON object is part of an answer.
             return text, []
@@ -140,7 +147,7 @@ class ChannelCalls(NativeCalls):
     """A call is a message that is addressed to a tool, and whose text is a JSON object."""
 
     tags = channels.CHANNEL, channels.MESSAGE, channels.END
-    pattern = channels.CALL
+    pattern, opening = channels.CALL, "to=functions"
 
     def read(self, text: str, tools: Tools) -> tuple[str, list[Call]]:
         requests = [message for message in channels.messages_of(text) if message.recipient is not None]

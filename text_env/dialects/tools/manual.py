@@ -16,6 +16,11 @@ _OPEN_KEYWORDS = "items", "additionalProperties"
 
 def manual(tool: Tool) -> str:
     """Return a tool's signature and description, followed by what else the schema says of its parameters."""
+    key = "manual", tool.name, tool.description
+    return tool.derived.get(key) or tool.derived.setdefault(key, _manual(tool))  # type: ignore[no-any-return]
+
+
+def _manual(tool: Tool) -> str:
     properties = tool.schema["properties"]
     lines = [f"{signature(tool)}: {' '.join(tool.description.split())}".removesuffix(": ")]
     lines += [

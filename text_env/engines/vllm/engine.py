@@ -84,6 +84,10 @@ class VLLMEngine(Engine):
                 self._finished = []
 
     def add(self, request: GenerationRequest) -> None:
+        if request.constraint is not None:
+            raise TextEnvError(
+                "vLLM cannot apply this run's constraints. Leave out --use_vllm, or pass --constrain off."
+            )
         self._continue(Generation(request))
 
     def step(self, keep_cached: Sequence[list[int]] = ()) -> list[Generation]:
@@ -121,7 +125,7 @@ class VLLMEngine(Engine):
                 self._give_up(stream)
                 self._finished.append(generation)
                 return
-            if _has_forced_tokens(generation):  # The server's later tokens do not follow these.
+            if generation.next_is_forced:  # The server's later tokens do not follow these.
                 event = None
                 break
         if event is None:
@@ -134,10 +138,9 @@ class VLLMEngine(Engine):
 
     def _continue(self, generation: Generation) -> None:
         request = generation.request
-        while _has_forced_tokens(generation):
-            if generation.append(0, 0.0):
-                self._finished.append(generation)
-                return
+        if generation.append_forced():
+            self._finished.append(generation)
+            return
         context, stream = generation.context, _Stream(generation)
         seed = keyed_seed(*request.seed, len(context))
         completion = CompletionRequest(
@@ -210,7 +213,3 @@ class VLLMEngine(Engine):
                 replica.deployment.verified.first_gap for replica in self._replicas if replica.deployment
             )
             warn(f"vLLM's log-probabilities differ from the model's by {gap:.2g}, as in half precision.")
-
-
-def _has_forced_tokens(generation: Generation) -> bool:
-    return generation.request.stop is not None and bool(generation.request.stop.forced)

@@ -151,6 +151,19 @@ def lazy_players(trial: Trial, examples: Sequence[Episode]) -> dict[str, ScriptF
 
         return script
 
+    def choosing(index: int) -> ScriptFactory:
+        def script(state: EpisodeState) -> Script:
+            while state.legal_calls:
+                yield state.legal_calls[index]
+
+        return script
+
+    listed = {
+        "always make the first legal call": choosing(0),
+        "always make the last legal call": choosing(-1),
+    }
+    if trial.is_held_to_lists:
+        return listed
     players = {
         "say nothing": writing("\n"),
         "echo the prompt": answering(None),

@@ -85,13 +85,13 @@ class Mutation:
                         call = Call(call.name, self.edit(arguments.to_write(call, state.tools)))
                     places.append(len(sent))
                     sent, delayed = [*sent, call, *[replace(call)] * (kind == "repeat"), *delayed], []
-                contexts = len(state.episode.histories)
+                resets = state.resets
                 results = (yield sent) if sent else []
                 moves_left_out = 0 if sent else moves_left_out + 1
                 replies = [
                     "" if place is None or place >= len(results) else results[place] for place in places
                 ]
-                if len(state.episode.histories) > contexts:
+                if state.resets > resets:
                     replies[-1] = state.opening
                 reply = replies if isinstance(move, list) else replies[-1]
             return None

@@ -17,6 +17,7 @@ from ...rollout.scoring.failure_charge import CHARGE, declared_worst_case
 from ...rollout.scoring.judges.judge import Judge
 from ...rollout.state import EpisodeState
 from ...tasks.data.chats.conversations import Conversation
+from ...tasks.legal_calls import random_policy
 from ...tasks.task import Task
 from ...tasks.tools.tool import Tool
 
@@ -29,10 +30,13 @@ class Result:
 
 
 def probe(state: EpisodeState) -> Script:
-    """Call each tool twice with made-up arguments, and then answer."""
+    """Call each tool twice with made-up arguments, and then answer. A list of legal calls is followed."""
     for number in 1, 2:
         for tool in state.tools.values():
-            yield arguments.example(tool, number)
+            listed = state.legal_calls
+            yield (
+                listed[len(state.episode.turns) % len(listed)] if listed else arguments.example(tool, number)
+            )
     return "1"
 
 
@@ -98,6 +102,16 @@ class Trial:
         except ProgramError:
             return partial(_probe_of_program, calls_tools=False)
         return with_calls
+
+    @cached_property
+    def is_held_to_lists(self) -> bool:
+        """Whether each turn must be one of the simulation's legal calls, which rules out any other move."""
+        if self.settings.sampling.constrain == "off" or not self.task.lists_calls:
+            return False
+        episodes = self.play(
+            lambda state: random_policy("", legal_calls=lambda: state.legal_calls, seed=0), self.problems()
+        )
+        return all(episode.end in ("done", "max_turns") for episode in episodes)
 
     @cached_property
     def tools(self) -> dict[str, Tool]:

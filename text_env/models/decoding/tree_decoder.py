@@ -1,10 +1,11 @@
 """The fast path's decoder: prefill and decoding for a batch of contexts, over one prefix tree.
 
-Every decoder, here and in `padded_decoder.py`, returns next-token logits and hidden states. `start` prefills
-the contexts, and returns one output for each. `advance` continues from the previous outputs that `rows`
-selects. It appends a chain of tokens to each, and returns one output for every appended token. On the padded
-path, a chain is one token. `cached_tokens` is the size of the cache, and `known_length` is the length of a
-context's cached prefix, after which a prefill in parts can go on.
+Every decoder, here and in `padded_decoder.py`, returns next-token logits and hidden states. This one returns
+None for the logits, so that its caller computes only those that it needs. `start` prefills the contexts, and
+returns one output for each. `advance` continues from the previous outputs that `rows` selects. It appends a
+chain of tokens to each, and returns one output for every appended token. On the padded path, a chain is one
+token. `cached_tokens` is the size of the cache, and `known_length` is the length of a context's cached
+prefix, after which a prefill in parts can go on.
 """
 
 from collections.abc import Callable, Sequence
@@ -34,7 +35,7 @@ class TreeDecoder:
     """All rows share one KV cache, keyed by token prefix, which outlasts a turn."""
 
     def __init__(self, head: Head, budget: int) -> None:
-        self._model, self._head = head.model, head
+        self._model, self.head = head.model, head
         self._budget = budget
         self._tree = PrefixTree()
         self._cache = Cache(layer_class_to_replicate=TreeLayer)
@@ -51,7 +52,7 @@ class TreeDecoder:
 
     def start(
         self, contexts: list[list[int]], room: int, keep_cached: Sequence[list[int]] = ()
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[None, Tensor]:
         """Prefill the tokens of `contexts` that are not cached.
 
         `room` is how many tokens `advance` may add over all rows. The cached tokens of `keep_cached` are
@@ -75,7 +76,7 @@ class TreeDecoder:
         self._tips = [path[-1] for path in paths]
         return self._compute(cached)
 
-    def advance(self, rows: Sequence[int], chains: Sequence[list[int]]) -> tuple[Tensor, Tensor]:
+    def advance(self, rows: Sequence[int], chains: Sequence[list[int]]) -> tuple[None, Tensor]:
         cached, pairs = len(self._tree), zip(rows, chains, strict=True)
         self._tips = [node for row, chain in pairs for node in self._tree.insert(chain, self._tips[row])]
         return self._compute(cached)
@@ -98,7 +99,7 @@ class TreeDecoder:
         chosen = [torch.tensor(tokens, device=self._model.device)]
         for step in range(steps):
             self._hidden.append(hidden := fixed.feed(chosen[-1]))
-            chosen.append(choose(step, self._head(hidden), hidden))
+            chosen.append(choose(step, self.head(hidden), hidden))
         by_step = torch.stack(chosen[1:]).tolist()
         for fed in by_step[:-1]:
             self._tips += list(map(tree.append, self._tips[-len(rows) :], fed))
@@ -124,10 +125,9 @@ class TreeDecoder:
         stores = (kv for layer in self._layers for kv in (layer.keys, layer.values))
         return sum(t.nbytes for t in (self._hidden.tensor, *stores) if t is not None) // len(self._tree)
 
-    def _compute(self, cached: int) -> tuple[Tensor, Tensor]:
+    def _compute(self, cached: int) -> tuple[None, Tensor]:
         pass_tokens = prefill_tokens(self._model)
         for start in range(cached, len(self._tree), pass_tokens):
             stop = min(start + pass_tokens, len(self._tree))
             self._hidden.append(passes.tree_states(self._model, self._tree, start, stop, self._cache))
-        hidden = self._hidden.tensor[self._tips]
-        return self._head(hidden), hidden
+        return None, self._hidden.tensor[self._tips]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from . import passes
 from .passes import Model
@@ -42,10 +42,17 @@ class Head:
             return head
         return cls(model, is_known=False)
 
-    def __call__(self, hidden_TD: Tensor) -> Tensor:
-        if not self.is_known:
-            return passes.model_logits(self.model, hidden_TD)
-        return self._transform(self.model.get_output_embeddings()(hidden_TD))
+    def __call__(self, hidden_TD: Tensor, columns: list[int] | None = None) -> Tensor:
+        """Return the logits of the tokens in `columns`, or of all tokens."""
+        layer = self.model.get_output_embeddings()
+        if columns is not None and self.is_known and _is_only_a_matrix(layer):
+            bias = None if layer.bias is None else layer.bias[columns]
+            return self._transform(nn.functional.linear(hidden_TD, layer.weight[columns], bias))
+        if self.is_known:
+            logits = self._transform(layer(hidden_TD))
+        else:
+            logits = passes.model_logits(self.model, hidden_TD)
+        return logits if columns is None else logits[:, columns]
 
     def _transform(self, logits: Tensor) -> Tensor:
         if self.scale == 1 and self.cap is None:
@@ -54,3 +61,8 @@ class Head:
         return (
             logits * self.scale if self.cap is None else (logits * (self.scale / self.cap)).tanh() * self.cap
         )
+
+
+def _is_only_a_matrix(layer: nn.Module) -> bool:
+    """Whether rows of the layer's weight give their logits. An adapter or quantisation rules that out."""
+    return isinstance(layer, nn.Linear) and type(layer).__module__.startswith(("torch.nn.", "text_env."))

@@ -8,6 +8,7 @@ from typing import Any
 from ...dialects.tools.arguments import named
 from ...masking import without_keys
 from ...records.episode import Call
+from ...tasks.legal_calls import rejected
 from ...tasks.simulation import Outcome
 from ...tasks.tools.tool import BadArguments, Tool
 from ..state import EpisodeState
@@ -60,9 +61,16 @@ def _execute(state: EpisodeState, call: Call, find_tool: ToolLookup) -> tuple[Ou
     except BadArguments as error:
         return Outcome(f"Tool error: {error}"), replace(call, error="bad_arguments")
     outcome, error_kind = state.call_tool(call.name, function)
+    is_first = not state.episode.turns[-1].calls  # A list holds only until a call has changed the state.
+    if error_kind == "bad_arguments" and is_first and Call(call.name, arguments) in _plain(state.legal_calls):
+        raise rejected("legal_calls", Call(call.name, arguments), outcome.text.removeprefix("Tool error: "))
     # A task's calls are recorded with named arguments, so that the record is the same in every dialect.
     by_name = state.task is not None and error_kind != "bad_arguments"
     return outcome, replace(call, arguments=arguments if by_name else call.arguments, error=error_kind)
+
+
+def _plain(calls: Sequence[Call] | None) -> list[Call]:
+    return [Call(call.name, call.arguments) for call in calls or ()]
 
 
 def _refuse_if_oversized(call: Call) -> Call:

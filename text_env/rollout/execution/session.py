@@ -1,15 +1,17 @@
 """The task's side of one episode: its simulation and its tools. It lives wherever the task's code runs."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from copy import deepcopy
 from dataclasses import dataclass, replace
 from itertools import count
 from typing import Any
 
+from ...dialects.tools.arguments import named
 from ...errors import TextEnvError
-from ...records.episode import Episode, Problem, Turn
+from ...records.episode import Call, Episode, Problem, Turn
 from ...tasks.data.rows import Row
+from ...tasks.legal_calls import LegalCalls
 from ...tasks.programs import LLM, call_program
 from ...tasks.questions import Question
 from ...tasks.simulation import Simulation, tool_names
@@ -30,6 +32,7 @@ class SimulationInfo:
     """The simulation's own tools. Unlike shared tools, they change its state."""
     has_after_turn: bool
     is_question: bool
+    lists_calls: bool
 
 
 class Session:
@@ -55,7 +58,8 @@ class Session:
         self.simulation = task.new_simulation(problem, self._row)
         kind = type(self.simulation)
         has_after_turn = kind.after_turn is not Simulation.after_turn
-        return SimulationInfo(kind.__name__, tool_names(kind), has_after_turn, kind is Question)
+        lists_calls = kind.legal_calls is not Simulation.legal_calls
+        return SimulationInfo(kind.__name__, tool_names(kind), has_after_turn, kind is Question, lists_calls)
 
     def run_program(self, problem: Problem, row: Row | None, llm: LLM) -> Any:
         program = self._task.for_problem(problem).program
@@ -69,7 +73,15 @@ class Session:
 
     def tools(self) -> dict[str, Tool]:
         self._tools = self._task.tools_for(self.simulation)
+        self._checked = LegalCalls(f"{type(self.simulation).__name__}.legal_calls", self._tools, named)
         return self._tools
+
+    def legal_calls(self) -> Any:
+        listed = self.simulation.legal_calls()
+        return self._checked_later(listed) if inspect.isawaitable(listed) else self._checked(listed)
+
+    async def _checked_later(self, listed: Awaitable[Any]) -> list[Call] | None:
+        return self._checked(await listed)
 
     def call(self, name: str, /, **arguments: Any) -> Any:
         return self._tools[name].bind(arguments)()

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from ...config.secrets import without_secrets
 from ...errors import TextEnvError, warn
-from ...records.episode import CallError, Episode, Problem, Turn
+from ...records.episode import Call, CallError, Episode, Problem, Turn
 from ...tasks.data.rows import Row
 from ...tasks.programs import LLM
 from ...tasks.simulation import Outcome, Unscored, finite
@@ -73,6 +73,10 @@ class TaskCode:
         """Whether the simulation defines `after_turn`, which may respond to a turn with no call."""
         return self._simulation is not None and self._simulation.has_after_turn
 
+    @property
+    def lists_calls(self) -> bool:
+        return self._simulation is not None and self._simulation.lists_calls
+
     def start(self, task: Task, problem: Problem) -> str:
         """Create and start the simulation, and return its initial observation."""
         return self._start(Session(task), problem, None)
@@ -98,6 +102,17 @@ class TaskCode:
             return self._change(partial(self._hook, name, respond, partial(as_outcome_or_none, name))), name
         except Crashed as crash:
             raise self._lost(name, crash) from None
+
+    def legal_calls(self) -> list[Call] | None:
+        """Return the calls that the next turn chooses from, if there is a list. It may raise `Lost`."""
+        if self._simulation is None or not self.lists_calls:
+            return None
+        name = f"{self._simulation.name}.legal_calls"
+        try:
+            calls: list[Call] | None = self._change(partial(self._hook, name, self._session.legal_calls))
+        except Crashed as crash:
+            raise self._lost(name, crash) from None
+        return calls
 
     def finish(self, episode: Episode, judged: bool) -> FinalReward | None:
         """Return the final reward, or None if there is no simulation left. It may raise `Lost`.

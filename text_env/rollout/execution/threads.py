@@ -8,6 +8,8 @@ from threading import Semaphore, Thread
 from typing import Any, TypeVar
 from weakref import finalize
 
+import greenlet
+
 Item = TypeVar("Item")
 Result = TypeVar("Result")
 Job = tuple[Callable[[], Any], Future[Any]]
@@ -22,13 +24,20 @@ class ThreadPool:
     def __init__(self, size: int) -> None:
         self.is_serial = size == 1
         self._jobs, self._idle, self._unstarted = SimpleQueue[Job | None](), Semaphore(0), Semaphore(size)
+        self._unfinished: set[Future[Any]] = set()
         finalize(self, self._jobs.put, None)
+
+    @property
+    def is_idle(self) -> bool:
+        return not self._unfinished
 
     def submit(self, function: Callable[[], Result]) -> Future[Result]:
         future = Future[Result]()
         if self.is_serial:
             future.set_result(function())
         else:
+            self._unfinished.add(future)
+            future.add_done_callback(self._unfinished.discard)
             self._jobs.put((function, future))
             if not self._idle.acquire(blocking=False) and self._unstarted.acquire(blocking=False):
                 Thread(target=serve, args=(self._jobs, self._idle.release), daemon=True).start()
@@ -42,6 +51,31 @@ class ThreadPool:
         finally:
             running = cancel_all(futures)
         return [future.result() for future in running]
+
+
+class QuickJob(greenlet.greenlet):  # type: ignore[misc]
+    """A job that runs on the scheduler's thread, and gives only its long waits to a pool.
+
+    Most calls of a simulation take microseconds. Waking a thread of the pool for each, which then competes
+    with all the others for the GIL, would take far longer than the call.
+    """
+
+    def __init__(self, function: Callable[[], Any], pool: ThreadPool) -> None:
+        super().__init__(function)
+        self.pool = pool
+
+
+def blocking(function: Callable[[], Result]) -> Result:
+    """Call a function that may wait for long. In a `QuickJob`, the other episodes go on meanwhile."""
+    if not isinstance(job := greenlet.getcurrent(), QuickJob):
+        return function()
+    future: Future[Result] = job.parent.switch(function)
+    return future.result()
+
+
+def must_queue() -> bool:
+    """Whether this is a `QuickJob` whose pool has work, so that only the pool can limit the concurrency."""
+    return isinstance(job := greenlet.getcurrent(), QuickJob) and not job.pool.is_idle
 
 
 def serve(jobs: SimpleQueue[Job | None], on_idle: Callable[[], None] = lambda: None) -> None:

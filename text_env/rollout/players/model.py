@@ -1,5 +1,6 @@
 """A language model as a player. It turns a history into a request, and the result into segments."""
 
+import sys
 from collections.abc import Iterable
 from dataclasses import replace
 from itertools import groupby
@@ -7,7 +8,9 @@ from typing import Any
 
 import torch
 
+from ...config.groups import ConstraintMode
 from ...dialects.codec import Codec
+from ...dialects.constraints.turns import Constraints
 from ...dialects.dialect import Dialect
 from ...engines.engine import Engine, Generation, GenerationRequest, SamplingParams, StopCondition
 from ...errors import TextEnvError
@@ -30,10 +33,12 @@ class ModelPlayer(Player):
         max_new_tokens: int | None,
         eos_ids: Iterable[int] = (),
         max_length: int | None = None,
+        constrain: ConstraintMode = "legal",
     ) -> None:
         self.engine, self.tokenizer, self.sampling = engine, tokenizer, sampling
         self.max_new_tokens, self.eos_ids = max_new_tokens, frozenset(eos_ids)
         self.context_window, self._max_length = engine.context_window, max_length
+        self.constraints = Constraints(constrain, tokenizer, self.eos_ids)
 
     async def take_turn(
         self, state: EpisodeState, dialect: Dialect, codec: Codec, max_length: int | None
@@ -41,10 +46,13 @@ class ModelPlayer(Player):
         options = state.turn_options
         stop = options.stop_condition(dialect, codec, state.tools)
         request = self.request(state.history.token_ids, max_length, state.sampling_key, stop, dialect.end_ids)
+        room = min(options.token_limit or request.max_new_tokens, request.max_new_tokens)
+        limit = self.max_new_tokens or sys.maxsize
         request = replace(
             request,
-            max_new_tokens=min(options.token_limit or request.max_new_tokens, request.max_new_tokens),
-            sampling=replace(request.sampling, **options.sampling),
+            max_new_tokens=room,
+            sampling=replace(request.sampling, **options.sampling) if options.sampling else request.sampling,
+            constraint=self.constraints.for_turn(stop, state.tools, state.legal_calls, limit, room),
         )
         return WrittenTurn(segments_of(await generate(request), codec))
 
@@ -85,5 +93,6 @@ def segments_of(generation: Generation, codec: Codec) -> list[Segment]:
         if not is_forced:
             segment.logprobs = generation.logprobs[span] or None
             segment.values = generation.values[span] or None
+            segment.allowed = list(map(generation.allowed.get, indices)) if generation.allowed else None
         segments.append(segment)
     return segments or [Segment("model", "", [], [])]

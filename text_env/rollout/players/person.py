@@ -25,6 +25,7 @@ class PersonPlayer(Player):
     def __init__(self, read_line: Callable[[], str], show: Callable[[str, str], None]) -> None:
         self._read_line = read_line
         self._show = show
+        self._resets_shown = 0
 
     async def take_turn(
         self, state: EpisodeState, dialect: Dialect, codec: Codec, max_length: int | None
@@ -40,7 +41,9 @@ class PersonPlayer(Player):
                 continue
             if isinstance(move, Stop):
                 return move
-            if move is not None:
+            if move is not None and not _is_legal(move, state):
+                self._show(f"That is not a legal call. {_choices(state)}", "red")
+            elif move is not None:
                 return WrittenTurn([codec.segment("model", dialect.write(move, state.tools))])
 
     def show_results(self, turn: Turn) -> None:
@@ -64,8 +67,11 @@ class PersonPlayer(Player):
             if rewards := [reward for reward in state.episode.rewards if reward.turn == len(turns) - 1]:
                 parts = ", ".join(f"{reward.name} {reward.value:.3f}" for reward in rewards)
                 self._show(f"Earned {sum(reward.value for reward in rewards):.3f}: {parts}", "magenta")
-        if len(state.history.segments) == 1:
+        if state.resets > self._resets_shown or not turns:
             self._show("\n" + state.opening.strip(), "bold")
+        self._resets_shown = state.resets
+        if state.legal_calls:
+            self._show(_choices(state), "cyan")
 
     def _parse(self, line: str, tools: Tools) -> ParsedTurn | Stop | None:
         """Return None if the line takes no turn. A command that has a tool's name needs a slash."""
@@ -84,6 +90,23 @@ class PersonPlayer(Player):
         elif command:
             raise unknown("tool", word, tools)
         return None
+
+
+def _is_legal(move: ParsedTurn, state: EpisodeState) -> bool:
+    if state.legal_calls is None:
+        return True
+    typed = [(call.name, arguments.to_write(call, state.tools)) for call in move.calls]
+    return any([(call.name, call.arguments)] == typed for call in state.legal_calls)
+
+
+def _choices(state: EpisodeState) -> str:
+    """List the legal calls as a person would type them."""
+    calls = state.legal_calls or []
+    typed = (
+        f"{call.name} {arguments.to_query(arguments.to_write(call, state.tools), state.tools[call.name])}"
+        for call in calls
+    )
+    return f"Choose from: {' | '.join(text.strip() for text in typed)}"
 
 
 def _help(tools: Tools, name: str) -> str:

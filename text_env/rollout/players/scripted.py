@@ -1,5 +1,6 @@
 """A scripted policy as a player, so that baselines and demonstrations go through the real episode loop."""
 
+import inspect
 from collections.abc import Callable, Generator, Iterable, Iterator
 from dataclasses import replace
 from typing import Any, Self
@@ -60,7 +61,7 @@ class ScriptedPlayer(Player):
                 return turn or Stop()
             if isinstance(turn, ParsedTurn):
                 for call in turn.calls:
-                    _check_writable(call, dialect, codec)
+                    dialect.check_writable(call, codec, "The scripted policy's call")
                 turn = dialect.write(turn, state.tools)
             return WrittenTurn([codec.segment("model", turn)])
 
@@ -69,7 +70,15 @@ def task_script(task: Task, name: str) -> ScriptFactory:
     """Adapt one of a task's policies. Like a model, it sees only the problem's text."""
     if name not in task.policies:
         raise unknown("policy", name, task.policies)
-    return lambda state: (state.task or task).policies[name](state.opening)
+
+    def script(state: EpisodeState) -> Script:
+        policy, problem = (state.task or task).policies[name], state.episode.problem
+        offered = {"legal_calls": lambda: state.legal_calls, "seed": problem and problem.seed}
+        names = inspect.signature(policy).parameters.values()
+        wanted = [p.name for p in names if p.kind is p.KEYWORD_ONLY and p.default is p.empty]
+        return policy(state.opening, **{name: offered[name] for name in wanted if name in offered})
+
+    return script
 
 
 def _turns(script: Script, state: EpisodeState, dialect: Dialect) -> Iterator[str | ParsedTurn | Stop]:
@@ -83,25 +92,15 @@ def _turns(script: Script, state: EpisodeState, dialect: Dialect) -> Iterator[st
         except StopIteration as finished:
             yield ParsedTurn(answer="" if finished.value is None else str(finished.value))
             return
-        results, contexts = [], len(state.episode.histories)
+        results, resets = [], state.resets
         for part in _split_into_turns(move, dialect):
             yield part
             turn = state.episode.turns[-1]
             results += [call.result or "" for call in turn.calls if call.error != "not_run"] or [turn.note]
-            if len(state.episode.histories) > contexts:
+            if state.resets > resets:
                 results[-1] = state.opening  # After a context reset, a model would see only the new text.
                 break
         reply = results if isinstance(move, list) else results[-1]
-
-
-def _check_writable(call: Call, dialect: Dialect, codec: Codec) -> None:
-    """A policy may copy data into an argument. A marker in that data would end the turn or add a call."""
-    text = str(call.arguments)
-    if any(marker in text for marker in dialect.reserved) or codec.quote(text) != text:
-        raise TextEnvError(
-            f"The scripted policy's call of {call.name} cannot be written in this dialect, because its "
-            f"arguments contain a marker or a special token: {text:.200}"
-        )
 
 
 def _split_into_turns(move: Any, dialect: Dialect) -> list[str | ParsedTurn | Stop]:

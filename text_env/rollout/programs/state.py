@@ -121,7 +121,7 @@ class ProgramState(EpisodeState):
         if not self.episode.turns:
             self._watch_for_freezes(self.code.timeout)
 
-    def end(self, reason: End) -> None:
+    def end(self, reason: End, truncated: bool = False) -> None:
         episode = self.episode
         episode.end, self._is_cut_off = reason, reason in (*_LIMITS, "stopped")
         self.program.cut_off(_refusal(reason))

@@ -8,12 +8,12 @@ ending. A task without negative rewards has no worst case, so its scores do not 
 import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from functools import cached_property
 
 from ...errors import TextEnvError, users_code
 from ...records.episode import Episode, Problem, Reward
 from ...tasks.rewards.answers import BuiltinReward
-from ...tasks.simulation import Simulation, WorstCase, tool_names
+from ...tasks.simulation import WorstCase, tool_names
 from ...tasks.task import Task
 from .judges.rubric import PREFIX
 
@@ -126,7 +126,7 @@ class FailureCharge:
 
     def _wasted_turns(self, episode: Episode) -> list[int]:
         """Return the turns that neither ran a tool nor got a reward. Without tools, to speak is to play."""
-        kind = _simulation_class(self._task)
+        kind = self._task.simulation_class
         has_tools = bool(self._task.shared_tools or (tool_names(kind) if kind else self._task.tool_names))
         rewarded = _turn_rewards(episode)
         # Where the way to the goal costs at many steps, free calls are a way never to get there.
@@ -158,7 +158,7 @@ class FailureCharge:
 
 
 def declared_worst_case(task: Task) -> WorstCase | None:
-    if (kind := _simulation_class(task)) is None:
+    if (kind := task.simulation_class) is None:
         return None
     with users_code(f"{kind.__name__}.worst_case"):
         declared = kind.worst_case()
@@ -202,17 +202,9 @@ def _ending_reward(episode: Episode) -> float:
     return last_turn + _final_reward(episode)
 
 
-def _simulation_class(task: Task) -> type[Simulation] | None:
-    """Return the class, unless a function makes the simulation."""
-    factory = task.simulation
-    while isinstance(factory, partial):
-        factory = factory.func
-    return factory if isinstance(factory, type) and issubclass(factory, Simulation) else None
-
-
 def _asks_for_answer(task: Task) -> bool:
     """Whether the task says that it scores an answer, or its `finish` reads `episode.answer`."""
-    kind = _simulation_class(task)
+    kind = task.simulation_class
     code = getattr(kind and kind.finish, "__code__", None)
     reads_answer = code is not None and "answer" in code.co_names
     return bool(task.answer_keyword or task.reward_funcs or task.needs_judge or reads_answer)

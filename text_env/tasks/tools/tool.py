@@ -3,10 +3,10 @@
 import inspect
 import json
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from inspect import Parameter
 from typing import Annotated, Any
 
@@ -42,6 +42,8 @@ class Tool:
     signature: inspect.Signature
     validator: type[BaseModel] | None
     """It is None for a tool with an `input_schema`, because such a tool validates its arguments itself."""
+    derived: dict[Hashable, Any] = field(default_factory=dict, compare=False, repr=False)
+    """What has been worked out from the schema. The copies of a simulation's tool share it."""
 
     @property
     def parameters(self) -> list[str]:
@@ -51,9 +53,18 @@ class Tool:
     def required(self) -> list[str]:
         return list(self.schema.get("required", ()))
 
+    @cached_property
+    def fingerprint(self) -> str:
+        """A text that is equal for two tools whose calls are written alike."""
+        return f"{self.name} {self.schema}"
+
     def kinds(self, parameter: str) -> list[Schema]:
         """Return one schema for each type that an argument may have, even one that `**kwargs` takes."""
-        return list(kinds(self.schema, property_schema(self.schema, parameter))) or [{}]
+        if (found := self.derived.get(("kinds", parameter))) is None:
+            found = kinds(self.schema, property_schema(self.schema, parameter)) or [{}]
+            if parameter in self.schema["properties"]:
+                self.derived["kinds", parameter] = found
+        return list(found)
 
     def bind(self, arguments: Mapping[str, Any]) -> Callable[[], Any]:
         """Validate and coerce the arguments, and return a function that makes the call."""

@@ -20,6 +20,7 @@ EARLIER_EVALUATIONS = "before", "warm"
 # With another value for one of these settings, the same model would get another held-out score.
 _SCORE_SETTINGS = (
     *("temperature", "top_", "max_new_tokens", "max_turns", "max_length", "max_tool_response"),
+    *("constrain", "history"),
     *("dialect", "thinking_", "chat_template_kwargs", "judge_model", "judge_rubric", "judge_weight"),
     "judge_max_tokens",
 )
@@ -40,7 +41,7 @@ def inspect(run: Run, task: Task, settings: TrainSettings, display: Display) -> 
     """Tell the user what has changed, and return how to resume."""
     config, changed = run.config, changed_settings(run, settings)
     changes = describe_changes(run, changed)
-    if is_reworded := config["wording"] != task.wording:
+    if is_reworded := _texts(config["wording"]) != _texts(task.wording):
         changes.append("the task's instructions, prompt or shared tools")
     if is_edited := config.get("task_hash") not in (None, file_hash(settings.task)):
         changes.append("the task's file")
@@ -79,6 +80,13 @@ def inspect(run: Run, task: Task, settings: TrainSettings, display: Display) -> 
             "yellow",
         )
     return Resumption(step, False, is_outdated, has_ended and step >= config["max_steps"])
+
+
+def _texts(wording: Any) -> Any:
+    """Return a task's wording without the one entry that does not reach a prompt."""
+    if not isinstance(wording, dict):
+        return wording
+    return {key: _texts(value) for key, value in wording.items() if key != "lists_calls"}
 
 
 def rebuilt_metrics(run: Run, batch_size: int, step: int) -> dict[str, Any] | None:

@@ -1,6 +1,7 @@
 """Builds a trainer and its components from the settings."""
 
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from accelerate import Accelerator
 
 from ...algorithms.algorithm import Algorithm
+from ...algorithms.by_turn import TurnGRPO, TurnPPO
 from ...algorithms.grpo import GRPO
 from ...algorithms.ppo import PPO
 from ...config.algorithm_options import algorithm_label
@@ -19,6 +21,7 @@ from ...errors import TextEnvError
 from ...models import machine, versions
 from ...models.distributed.processes import Processes, current_processes
 from ...models.distributed.sharded_loading import load_sharded
+from ...models.forward.critic import ValueHead
 from ...models.forward.passes import Model
 from ...models.loading.loaded import LoadedModel, checked_tokenizer
 from ...models.loading.lora import adapter_settings, add_adapter, add_lora
@@ -42,14 +45,22 @@ from .supplied import Supplied
 
 
 def _ppo(settings: TrainSettings) -> Algorithm:
-    options = {"gamma", "lam", "cliprange", "cliprange_value", "vf_coef", "epsilon_high", "entropy_coef"}
-    return PPO(**settings.algorithm.model_dump(include=options))
+    options = settings.algorithm
+    shared = options.model_dump(
+        include={"cliprange", "cliprange_value", "vf_coef", "epsilon_high", "entropy_coef"}
+    )
+    if options.is_by_turn:
+        return TurnPPO(
+            options.turn_gamma or 1.0, 1.0 if options.turn_lam is None else options.turn_lam, **shared
+        )
+    return PPO(options.gamma, options.lam, **shared)
 
 
 def _grpo(settings: TrainSettings) -> Algorithm:
     options, steps = settings.algorithm, settings.steps
     has_other_loss = (settings.kl.coef and options.kl_on_equal_groups) or options.entropy_coef
-    return GRPO(
+    kind: Any = GRPO if options.turn_gamma is None else partial(TurnGRPO, gamma=options.turn_gamma)
+    algorithm: GRPO = kind(
         options.num_generations,
         options.cliprange,
         keeps_equal_groups=bool(has_other_loss) and not options.dynamic_sampling,
@@ -64,6 +75,7 @@ def _grpo(settings: TrainSettings) -> Algorithm:
         episodes_per_minibatch=min(steps.mini_batch_size, steps.batch_size),
         max_actions=settings.sampling.max_new_tokens * settings.rollout.max_turns,
     )
+    return algorithm
 
 
 ALGORITHMS: dict[str, Callable[[TrainSettings], Algorithm]] = {"ppo": _ppo, "grpo": _grpo}
@@ -96,7 +108,7 @@ def build_trainer(
     torch.manual_seed(settings.seed)
     model = _load_model(source, settings, accelerator, supplied.peft_config, is_sharded)
     processes.barrier()  # If another process failed to load its model, its closed socket shows here.
-    policy = Policy(model, settings.model.fast_path)
+    policy = Policy(model, settings.model.fast_path, ValueHead(model, settings.algorithm.critic_hidden_size))
     if is_sharded:
         processes = sharded_processes(policy, processes, settings.rollout.max_length)
     if settings.lora.enabled and source.is_adapter:
@@ -194,6 +206,7 @@ def _build_update(
         settings.sampling.temperature,
         steps.max_grad_norm,
         steps.pack_tokens,
+        steps.mini_batch_turns,
     )
     # In evaluation mode accelerate adds mixed precision but not DDP, which would need equal batches.
     prepared = accelerator.prepare_model(policy, device_placement=False, evaluation_mode=True)

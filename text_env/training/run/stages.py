@@ -90,6 +90,7 @@ def run_training(
         cleanup.callback(files.close)
         trainer, settings, demonstrations = _load(task, settings, checkpoint, display, home, supplied, files)
         cleanup.callback(trainer.close)
+        cleanup.enter_context(machine.old_objects_frozen())
         folder = FolderSetup(trainer, settings, log, home, supplied.needs_copy)
         run = resumed or folder.create()
         last_step_is_logged = resumed is None or folder.rewind(resumption, display)

@@ -12,7 +12,8 @@ from ...algorithms.algorithm import Loss, Objective, Targets
 from ...config.groups import WarmStartSettings
 from ...config.seeds import keyed_seed
 from ...models.policy import Context, PolicyOutputs
-from ..update.update import Example, Update
+from ..update.minibatches import Example
+from ..update.update import Update
 
 _ADAM_BETAS = 0.9, 0.98
 _WARM_UP_SHARE = 0.05  # The learning rate rises over this share of the batches, and then falls to 0.
@@ -35,7 +36,8 @@ def sft_batches(
     It uses the optimiser of RL, so that one checkpoint format serves both. Clear its state before RL begins.
     """
     size, count = settings.batch_size, batch_count(len(episodes), settings)
-    update = replace(update, options=replace(update.options, mini_batch_size=size, epochs=1, temperature=1))
+    options = replace(update.options, mini_batch_size=size, mini_batch_turns=None, epochs=1, temperature=1)
+    update = replace(update, options=options)
     groups = update.optimizer.param_groups
     peak_rate, rl_betas = settings.learning_rate or learning_rate, groups[0]["betas"]
     shuffler = random.Random(keyed_seed(seed, "imitation"))  # Stored runs depend on this key.

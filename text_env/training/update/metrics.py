@@ -8,7 +8,10 @@ import torch
 from ...algorithms.kl import approximate_kl
 from ...evaluation.statistics import Tally
 from ...records.episode import Episode
+from .minibatches import Example
 from .update import MinibatchReport
+
+_LEAST_VARIANCE = 1e-8
 
 
 def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float | None]:
@@ -27,6 +30,7 @@ def episode_metrics(episodes: Sequence[Episode]) -> dict[str, float | None]:
         "tool/errors": sum(tally.errors.values()),
         **{f"tool/errors/{kind}": count for kind, count in tally.errors.items()},
         **({"tool/cut": tally.cut_results} if tally.cut_results else {}),
+        "turns": sum(len(episode.turns) for episode in episodes),
         "tokens/model": fmean(sum(len(s.token_ids) for s in episode.model_segments) for episode in episodes),
         "tokens/total": fmean(sum(h.token_count for h in episode.histories) for episode in episodes),
         **_program_metrics([episode for episode in episodes if episode.turns and episode.turns[0].request]),
@@ -42,6 +46,15 @@ def _program_metrics(episodes: Sequence[Episode]) -> dict[str, float]:
         "program/requests": requests / len(episodes),
         "program/new_contexts": (contexts - len(episodes)) / max(requests - len(episodes), 1),
     }
+
+
+def critic_metrics(episodes: Sequence[Sequence[Example]]) -> dict[str, float]:
+    """Return the share of the returns' variance that the critic had predicted, unless they do not vary."""
+    targets = [example.targets for examples in episodes for example in examples]
+    returns_T, values_T = torch.cat([t.returns for t in targets]), torch.cat([t.old_values for t in targets])
+    if (variance := returns_T.var(correction=0).item()) < _LEAST_VARIANCE:
+        return {}
+    return {"explained_variance": 1 - (returns_T - values_T).var(correction=0).item() / variance}
 
 
 def update_metrics(reports: Sequence[MinibatchReport], in_half_precision: bool = False) -> dict[str, float]:

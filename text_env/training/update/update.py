@@ -11,33 +11,17 @@ import torch
 from accelerate import Accelerator
 from torch import Tensor
 
-from ...algorithms.actions import contexts_of, read_column, write_column
+from ...algorithms.actions import actions_by_turn, contexts_of, read_column, write_column
 from ...algorithms.algorithm import Advantages, Algorithm, Group, Loss, Objective, PackLayout, Targets
 from ...errors import TextEnvError
 from ...models.distributed.processes import SINGLE_PROCESS, Processes
 from ...models.policy import Context, Policy, PolicyOutputs
 from ...models.shards import is_sharded, local
 from ...records.episode import Episode
+from .minibatches import Example, by_episodes, by_turns, examples_of
 
 REFERENCE = "reference"
 """In a checkpoint, the kind of the tensors that belong to the reference model and not to the optimiser."""
-
-
-@dataclass(frozen=True)
-class Example:
-    """One context, with the targets for its actions."""
-
-    context: Context
-    targets: Targets
-    episode_actions: int = 0
-    """The number of actions in all the contexts of its episode."""
-
-
-def examples_of(contexts: Sequence[Context], targets: Targets) -> list[Example]:
-    """Split targets that cover the actions of several contexts into one example per context."""
-    sizes = [len(context.actions) for context in contexts]
-    parts = map(Targets, *(column.split(sizes) for column in targets))
-    return [Example(context, part, sum(sizes)) for context, part in zip(contexts, parts, strict=True)]
 
 
 @dataclass(frozen=True)
@@ -78,6 +62,8 @@ class UpdateOptions:
     """The temperature that the actions were sampled at."""
     max_grad_norm: float | None
     pack_tokens: int
+    mini_batch_turns: int | None = None
+    """If this is set, it replaces `mini_batch_size`."""
     # Only the TRL-style trainer sets the last two options.
     max_ratio: float = math.inf
     """A minibatch is skipped if its mean probability ratio is above this."""
@@ -100,12 +86,11 @@ class Update:
     ) -> list[MinibatchReport]:
         """Train on episodes, each given as the examples of its contexts. `seed` decides the minibatches."""
         self.policy.eval()  # Dropout would make the ratio differ from 1 before any weight has changed.
-        shuffler, size = random.Random(seed), self.options.mini_batch_size
+        shuffler, turns = random.Random(seed), self.options.mini_batch_turns
+        divide, size = (by_turns, turns) if turns else (by_episodes, self.options.mini_batch_size)
         reports = []
         for _ in range(self.options.epochs):
-            order = shuffler.sample(episodes, len(episodes))
-            for start in range(0, len(order), size):
-                minibatch = [example for episode in order[start : start + size] for example in episode]
+            for minibatch in divide(episodes, size, shuffler):
                 reports.append(self._apply(self.backward(objective, minibatch)))
             if -reports[-1].record.log_ratios.mean() > self.options.stop_kl:
                 break
@@ -263,5 +248,6 @@ def examples_for(
         targets = Targets(
             logprobs_T, read_column(episode, "values"), advantages_T * weights(episode), returns_T
         )
-        examples.append(examples_of(contexts_of(episode), targets))
+        turn_ends = [span.stop for span in actions_by_turn(episode)]
+        examples.append(examples_of(contexts_of(episode), targets, turn_ends))
     return examples

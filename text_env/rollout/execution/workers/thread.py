@@ -10,8 +10,10 @@ from queue import SimpleQueue
 from threading import RLock, Thread, get_ident
 from typing import Any
 
+from greenlet import GreenletExit
+
 from ....errors import users_code
-from ..threads import Job, serve
+from ..threads import Job, blocking, must_queue, serve
 from .clock import SharedProcessor
 from .event_loop import EventLoop, event_loop
 from .scope import Scope
@@ -20,6 +22,7 @@ from .watchdog import WATCHDOG
 from .worker import OutOfTime, Worker, unchanged
 
 _POLL_SECONDS, _ASYNC_POLL_SECONDS, _UNWIND_SECONDS = 0.5, 0.05, 0.25
+_QUICK_SECONDS = 0.001  # A call that takes longer lets the other episodes go on.
 _GIL = SharedProcessor(lanes=1)
 
 
@@ -32,7 +35,7 @@ class ThreadWorker(Worker):
 
     def __init__(self, threaded: bool) -> None:
         super().__init__()
-        self._threaded, self._lock = threaded, RLock()
+        self._threaded, self._lock, self._was_cut_short = threaded, RLock(), False
         self._jobs: SimpleQueue[Job | None] | None = None
         self._scope: Scope | None = None  # That of the running call.
         self._loop: EventLoop | None = None  # It is set while the call is awaited.
@@ -47,6 +50,9 @@ class ThreadWorker(Worker):
         convert: Callable[[Any], Any] = unchanged,
         hook: str | None = None,
     ) -> Any:
+        if must_queue():
+            return blocking(partial(self.run, function, timeout, convert, hook))
+
         def call() -> Any:
             return value if inspect.isawaitable(value := function()) else convert(value)
 
@@ -54,7 +60,9 @@ class ThreadWorker(Worker):
             self._scope = scope = Scope()
             try:
                 value = self._run_on_thread(call, timeout, scope) if self._threaded else call()
-                return convert(self._await(value, timeout, scope)) if inspect.isawaitable(value) else value
+                if inspect.isawaitable(value):
+                    return blocking(lambda: convert(self._await(value, timeout, scope)))
+                return value
             finally:
                 if self._scope is scope:
                     self._scope = self._loop = None
@@ -70,7 +78,7 @@ class ThreadWorker(Worker):
         """Stop the running call without waiting for it, and return whether there was one."""
         with self._lock:
             if (scope := self._scope) is None:
-                return False
+                return self._was_cut_short
             if not self._stop(scope):
                 self.close()
             return True
@@ -106,15 +114,25 @@ class ThreadWorker(Worker):
                 self._jobs = SimpleQueue()
                 Thread(target=serve, args=(self._jobs,), daemon=True).start()
             self._jobs.put((timed, future := Future[Any]()))
+
+        def result() -> Any:
+            try:
+                return self._result(future, timeout, scope, lambda: clocks["charged"](), _POLL_SECONDS)
+            except OutOfTime:
+                # A call that unwinds leaves its thread to the next one, which may need what was opened there.
+                if not wait([future], _UNWIND_SECONDS).done:
+                    self.close()
+                raise
+
         try:
-            return self._result(future, timeout, scope, lambda: clocks["charged"](), _POLL_SECONDS)
-        except OutOfTime:
-            # A call that unwinds leaves its thread to the next one, which may need what was opened there.
-            if not wait([future], _UNWIND_SECONDS).done:
+            with suppress(TimeoutError):
+                future.exception(min(timeout or _QUICK_SECONDS, _QUICK_SECONDS))
+            return future.result() if future.done() and not scope.stopped.done() else blocking(result)
+        except (KeyboardInterrupt, GreenletExit):
+            if scope.stopped.done() or not future.done():
+                self._was_cut_short = True
+                self._stop(scope)
                 self.close()
-            raise
-        except KeyboardInterrupt:
-            self.close()
             raise
         finally:
             if "cpu" in clocks:

@@ -60,7 +60,9 @@ class Watchdog:
             yield
         finally:
             with self._lock:
-                self._limits -= Counter([limit])
+                self._limits[limit] -= 1
+                if not self._limits[limit]:
+                    del self._limits[limit]
                 if self._limits:
                     self._beat()
 

@@ -1,0 +1,52 @@
+"""Settings that follow from others: the defaults for credit by turn, and for a model from scratch."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from .groups import CUSTOM
+
+BY_TURN = {"turn_gamma": 1.0, "mini_batch_turns": 64}
+PPO_BY_TURN = {
+    "turn_lam": 0.95,
+    "critic_hidden_size": 256,
+    "vf_coef": 1.0,
+    "cliprange_value": 10.0,
+    "entropy_coef": 0.01,
+    "ppo_epochs": 2,
+}
+FROM_SCRATCH = {"use_peft": False}
+FROM_SCRATCH_BY_TURN = {
+    "max_steps": 32,
+    "batch_turns": 1536,
+    "mini_batch_turns": 128,
+    "learning_rate": 7e-4,
+    "lr_scheduler_type": "linear",
+    "rollout_batch_size": 256,
+}
+# Equal contexts are computed once, so steps are cheap. Each such state must also be learnt on its own.
+WHERE_CONTEXTS_REPEAT = {"max_steps": 60, "ppo_epochs": 3, "learning_rate": 1e-3}
+_REPLACED = {"batch_size": "batch_turns", "mini_batch_size": "mini_batch_turns"}
+
+
+def replacing_turns(layer: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a layer in which a setting by episode or by token turns off its counterpart by turn."""
+    replaced = [by_turn for name, by_turn in _REPLACED.items() if name in layer]
+    if any(str(layer.get(name, 1)) not in ("1", "1.0") for name in ("gamma", "lam")):
+        replaced += ["turn_gamma", "turn_lam"]
+    return dict.fromkeys(replaced) | dict(layer)
+
+
+def implied_defaults(
+    values: Mapping[str, Any], scratch_notes: Mapping[str, Any] | None, only_decides: bool
+) -> dict[str, Any]:
+    """Return the defaults that suit `values`, which win over them."""
+    algorithm = str(values.get("algorithm", "ppo"))
+    is_by_turn = any(values.get(name) is not None for name in ("turn_gamma", "turn_lam"))
+    defaults: dict[str, Any] = {} if scratch_notes is None else dict(FROM_SCRATCH)
+    if is_by_turn and not algorithm.startswith(CUSTOM):
+        defaults |= BY_TURN | (PPO_BY_TURN if algorithm == "ppo" else {})
+        if scratch_notes is not None and only_decides:
+            defaults |= FROM_SCRATCH_BY_TURN | (
+                WHERE_CONTEXTS_REPEAT if scratch_notes.get("contexts_repeat") else {}
+            )
+    return defaults
