@@ -36,6 +36,8 @@ benchmark: .venv/installed-for-tests .venv-trl/installed
 	$(BIN)/python -m benchmarks.speed --trl_python $(TRL_PYTHON) $(ARGS)
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.sharding
+	$(BIN)/python -m benchmarks.turn_cost
+	$(BIN)/python -m benchmarks.control
 
 oracle: .venv/installed .venv-trl/installed
 	$(BIN)/python -m benchmarks.trl_oracle --trl_python $(TRL_PYTHON) $(ARGS)

@@ -1,6 +1,7 @@
 """Trains on Gymnasium's Taxi and CartPole with default settings, beside Stable-Baselines3's PPO.
 
 Both sides report the number of steps until their last 100 training episodes reach the target on average.
+The baseline stops there. text-env trains for its default length, which may end before that.
 """
 
 import argparse

@@ -7,6 +7,8 @@ dialect: request_call
 model_name_or_path: ./models/babyai
 use_peft: false
 max_new_tokens: 8
+constrain: off
+turn_gamma: null
 tool_timeout: null
 
 warm_start: novice

@@ -1,8 +1,10 @@
-"""Draws the README's two figures from a real run. To regenerate them, run these commands:
+"""Draws the README's figures from real runs. To regenerate them, run these commands:
 
 flags="--max_steps 14 --lora_alpha 32 --eval_steps 2 --validation_episodes 32"
 make train ARGS="$flags --output_dir runs/calculator"
-python docs/figures.py runs/calculator
+text-env scratch --task examples/taxi.py --output_dir models/taxi
+text-env train --task examples/taxi.py --model_name_or_path models/taxi --output_dir runs/taxi
+python docs/figures.py runs/calculator runs/taxi
 """
 
 import argparse
@@ -21,7 +23,10 @@ from text_env_visualize.transcript import Transcript
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("run")
-    run, folder = Run.open(parser.parse_args().run), Path(__file__).parent
+    parser.add_argument("taxi_run")
+    arguments, folder = parser.parse_args(), Path(__file__).parent
+    (folder / "taxi.png").write_bytes(plot([Run.open(arguments.taxi_run)], ".png", ["reward/mean"]))
+    run = Run.open(arguments.run)
     (folder / "curve.png").write_bytes(plot([run], ".png", ["reward/mean"]))
 
     console = Console(record=True, file=io.StringIO(), width=76)

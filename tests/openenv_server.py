@@ -43,6 +43,27 @@ class Tank(Environment):
         return Level(level=self.level, target=self.target, reward=reward, done=self.level >= self.target)
 
 
+class Choice(Action):
+    number: int
+
+
+class Offer(Observation):
+    legal_actions: list[int]
+
+
+class Shelf(Environment):
+    SUPPORTS_CONCURRENT_SESSIONS = True
+    state = State()
+
+    def reset(self, seed=None, **options):
+        self.left = [3, 5, 8]
+        return Offer(legal_actions=self.left)
+
+    def step(self, action, **options):
+        self.left.remove(action.number)
+        return Offer(legal_actions=self.left, reward=1, done=not self.left)
+
+
 class Shouting(MCPEnvironment):
     SUPPORTS_CONCURRENT_SESSIONS = True
     state = State()
@@ -87,6 +108,7 @@ app = FastAPI()
 app.mount("/calendar", create_fastapi_app(Calendar, Booking, Observation, max_concurrent_envs=4))
 app.mount("/bare", create_fastapi_app(Shouting, Action, CallToolObservation, max_concurrent_envs=4))
 app.mount("/tank", create_fastapi_app(Tank, Pour, Level, max_concurrent_envs=4))
+app.mount("/shelf", create_fastapi_app(Shelf, Choice, Offer))
 app.mount(
     "/shouting", create_fastapi_app(Shouting, CallToolAction, CallToolObservation, max_concurrent_envs=4)
 )

@@ -9,7 +9,7 @@ import text_env
 from tests import chat, tiny
 from tests.scripts import play_problems, play_seeded, scripted
 from tests.trainers import scored_by, trainer_of
-from text_env import Call, Problem, Run, Task, check
+from text_env import Call, Problem, Run, Task
 from text_env.cli.main import main
 from text_env.engines.engine import GenerationRequest
 from text_env.engines.local import LocalEngine
@@ -56,11 +56,11 @@ def test_the_tutorial_runs_from_its_first_file_to_its_last(in_tmp, capsys, monke
     files = re.findall(
         r"`([\w.]+\.(?:py|csv|yaml))`(?:(?!```).)*?```(?:python|csv|yaml)\n(.*?)```", text, re.S
     )
-    assert [name for name, _ in files] == ["questions.csv", "tanks.py", "clinic.py", "clinic.yaml", "use.py"]
+    assert [name for name, _ in files] == ["questions.csv", "tanks.py", "clinic.py", "use.py"]
     for name, content in files:
         Path(name).write_text(content)
     less = {
-        "train": "--max_steps 2 --batch_size 16 --warm_start_episodes 400 --eval_episodes 8",
+        "train": "--max_steps 2 --batch_size 16 --eval_episodes 8",
         "check": "--strict",
     }
     for line in re.findall(r"^text-env (?!\w+ --config lora)(.*)", text, re.M):
@@ -71,9 +71,6 @@ def test_the_tutorial_runs_from_its_first_file_to_its_last(in_tmp, capsys, monke
     used, stored = runpy.run_path("use.py")["episode"], next(Run.open("runs/greedy").episodes("eval"))
     assert used.calls
     assert (used.histories[0].token_ids, used.score) == (stored.histories[0].token_ids, stored.score)
-
-    Path("clinic.py").write_text(dict(files)["clinic.py"].replace("def finish", "def unused"))
-    assert "end at once" in check("clinic.py")[0].text
 
 
 def test_the_example_of_an_agent_program_trains(in_tmp):

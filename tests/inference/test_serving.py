@@ -12,7 +12,7 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 
-from tests import chat, programs, resumable, tiny
+from tests import chat, games, programs, resumable, tiny
 from tests.programs import CALL, DOUBLE, ask, client, converse, reciting, user
 from tests.scripts import play_problems
 from text_env import Problem, Task, evaluate, train
@@ -202,6 +202,23 @@ def test_the_command_serves_a_run_to_its_program(toy_model):
     )
     assert through_server == local
     assert any(calls for _, turns in local for _, calls in turns)
+
+
+def test_a_served_model_is_held_to_the_schemas_of_its_clients_tools(tmp_path):
+    run = train(games.task, model=games.save_model(tmp_path / "model"), constrain="required", max_steps=1)
+    runner, task, _ = StoredTask.open(run, None).load((), {"max_new_tokens": 60})
+    colour = {"properties": {"colour": {"enum": ["red", "blue"]}}, "required": ["colour"]}
+    odd = {"properties": {"colours": {"type": "array", "uniqueItems": True}}}
+
+    def reply(parameters):
+        tools = [{"type": "function", "function": {"name": "paint", "parameters": parameters}}]
+        return client(llm).chat.completions.create(model=llm.model, messages=[user("Go.")], tools=tools)
+
+    with serving(runner, task) as llm:
+        (call,) = reply(colour).choices[0].message.tool_calls
+        assert json.loads(call.function.arguments)["colour"] in ("red", "blue")
+        with pytest.raises(openai.BadRequestError, match="cannot be compiled"):
+            reply(odd)
 
 
 def test_another_address_needs_a_key(monkeypatch, capsys):

@@ -43,6 +43,7 @@ def validation(mean):
         ("reward_falls", lambda step: {"reward/mean": 0.8 if step < 12 else 0.05}),
         ("skipped_updates", lambda step: {"skipped_updates": step == 20, "entropy": float("nan")}),
         ("kl_runaway", lambda step: {"kl/step": step / 20}),
+        ("critic_explains_nothing", lambda step: {"explained_variance": 0.01, "turns": 999}),
         ("replay_gap", lambda step: {"replay_gap": 0.002 * (step == 3)}),
         ("validation_falls", lambda step: validation(0.8 - step / 40) if step % 5 == 0 else {}),
         ("metric_falls", lambda step: {"metrics/polite": 1 - step / 40}),

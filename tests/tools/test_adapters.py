@@ -65,8 +65,11 @@ def test_frozen_lake_rewards_reaching_the_goal():
     route = ["down", "down", "jump", "right", "right", "down", "right"]
     episode = play(task, *(call("act", move) for move in route), max_turns=task.defaults["max_turns"])
     assert (episode.score, episode.end, episode.calls[2].error) == (1, "done", "bad_arguments")
-    assert episode.calls[-1].result == "Observation: 15\nReward: 1"
-    assert "SFFF\nFHFH\nFFFH\nHFFG\nObservation: 0" in episode.histories[0].segments[0].text
+    assert episode.calls[-1].result.endswith("'G' at line 5, character 4\nObservation: 15\nReward: 1")
+    assert (
+        "SFFF\nFHFH\nFFFH\nHFFG\nred background: 'S' at line 1, character 1\nObs"
+        in episode.histories[0].segments[0].text
+    )
     assert "left|down|right|up" in episode.histories[0].segments[0].text
 
 

@@ -37,6 +37,12 @@ def test_each_episode_has_its_own_session_seed_and_rewards(url):
     assert len({episode.openings[0] for episode in episodes}) == 7
 
 
+def test_the_legal_calls_are_the_observations_legal_actions(url):
+    (episode,) = evaluate_policy(openenv_task(f"{url}/shelf"), "random", eval_episodes=1)
+    assert (sorted(call.arguments["number"] for call in episode.calls), episode.end) == ([3, 5, 8], "done")
+    assert not openenv_task(f"{url}/tank").policies
+
+
 def test_the_model_is_told_of_its_mistakes(url):
     episode = play(openenv_task(f"{url}/tank"), call("act", "lots"), call("act", "-1"))
     assert [c.error for c in episode.calls] == ["bad_arguments", "exception"]

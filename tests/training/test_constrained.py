@@ -92,7 +92,8 @@ def test_drafts_and_running_ahead_do_not_change_constrained_turns(model, change,
     def texts(**attributes):
         task = games.board_task(simulation, thinking_token_budget=9, constrain="required")
         trainer = trainer_of(model, task)
-        assert isinstance(engine := trainer.runner.player.engine, LocalEngine)
+        engine = trainer.runner.player.engine
+        assert isinstance(engine, LocalEngine)
         vars(engine).update(attributes)
         return [episode.histories[0].token_ids for episode in trainer.rollouts.for_step(1, 6, 1)]
 
@@ -102,6 +103,7 @@ def test_drafts_and_running_ahead_do_not_change_constrained_turns(model, change,
 @pytest.mark.parametrize(
     "settings", [{"turn_gamma": 0.9, "history": 1}, {"algorithm": "grpo", "turn_gamma": 0.9}]
 )
+@pytest.mark.long
 def test_a_constrained_run_with_credit_by_turn_resumes_bit_for_bit(model, settings):
     settings = settings | {"model": model, "batch_turns": 24, "mini_batch_turns": 5, "kl_coef": 0.1}
     whole = train(games.task, output_dir="whole", max_steps=3, **settings)
@@ -117,6 +119,7 @@ def test_a_run_cannot_resume_with_the_other_kind_of_credit(model):
         train(games.task, resume_from_checkpoint="run", max_steps=2, turn_gamma=0.9)
 
 
+@pytest.mark.long
 def test_worker_processes_give_the_same_episodes(model):
     runs = [
         train(games.task, model=model, output_dir=mode, tool_mode=mode, max_steps=1)
@@ -157,6 +160,7 @@ class Detour(Simulation):
         return Outcome(f"{turn}{self.moves[0]}", turn == 4, is_greedy * {1: 1, 4: -3}.get(turn, 0))
 
 
+@pytest.mark.long
 def test_ppo_by_turn_learns_a_delayed_cost_and_its_critic_predicts_it(model):
     settings = {"history": 0, "turn_gamma": 0.95, "turn_lam": 0.5, "batch_size": 16, "max_steps": 12}
     metrics = train(games.board_task(Detour), model=model, mini_batch_turns=16, **settings).metrics

@@ -16,7 +16,7 @@ PPO_BY_TURN = {
 }
 FROM_SCRATCH = {"use_peft": False}
 FROM_SCRATCH_BY_TURN = {
-    "max_steps": 32,
+    "max_steps": 22,
     "batch_turns": 1536,
     "mini_batch_turns": 128,
     "learning_rate": 7e-4,

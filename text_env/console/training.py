@@ -49,7 +49,11 @@ def show_header(
     lora = f"{'Q' * settings.model.load_in_4bit}LoRA, rank {settings.lora.rank}"
     lora += ", bfloat16" * (settings.model.dtype == "bfloat16")
     plan = counted(steps.max_steps, f"{algorithm_label(settings.algorithm.name)} step")
-    plan += f" of {counted(steps.batch_size, 'episode')}"
+    plan += (
+        f" of about {steps.batch_turns:,} turns"
+        if steps.batch_turns
+        else f" of {counted(steps.batch_size, 'episode')}"
+    )
     plan += f" in groups of {group_size}" * (group_size > 1)
     if settings.warm_start.source:
         plan = f"a warm start from {settings.warm_start.source}" + f", then {plan}" * bool(steps.max_steps)

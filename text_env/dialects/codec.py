@@ -37,6 +37,8 @@ class Codec:
         # A simulation's observations and calls repeat.
         self._recently_tokenised = lru_cache(_CACHED_TEXTS)(self._tokenised)
         self._recently_decoded = lru_cache(_CACHED_TEXTS)(self._decoded)
+        is_plain = type(tokenizer).__name__ in ("TokenizersBackend", "PreTrainedTokenizerFast")
+        self._plain_backend = getattr(tokenizer, "backend_tokenizer", None) if is_plain else None
         added = tokenizer.added_tokens_decoder.values() if tokenizer is not None else ()
         controls = [token.content for token in added if token.special or token.content in markers]
         longest_first = sorted(controls, key=len, reverse=True)
@@ -139,6 +141,10 @@ class Codec:
 
     def _encode(self, text: str, special: bool = False) -> list[int]:
         assert self.tokenizer is not None
+        # The wrapper takes as long as the encoding of a short text. A subclass may need it, though.
+        backend = self._plain_backend
+        if backend and not (backend.truncation or backend.padding or backend.encode_special_tokens):
+            return list(backend.encode(text, add_special_tokens=special).ids)
         return list(self.tokenizer.encode(text, add_special_tokens=special, verbose=False))
 
 

@@ -14,6 +14,8 @@ import numpy as np
 
 from text_env import BadArguments, Call, Episode, Outcome, Simulation, Task, TextEnvError, WorstCase, tool
 
+from .defaults import with_users
+
 Simulator = Callable[[int, Callable[..., Any]], Any]
 _MAX_DECISIONS, _PROBED_DECISIONS = 10_000, 20
 _DEFAULTS = {"history": 0, "max_turns": _MAX_DECISIONS}
@@ -94,7 +96,7 @@ def decision_task(
         instructions=instructions
         or "Choose one of the options each time, to earn as much reward as you can.",
         policies={"default": _default_policy, **(policies or {})},
-        defaults={**_DEFAULTS, **credit, **(defaults or {})},
+        defaults=with_users(_DEFAULTS | credit, defaults),
     )
 
 
@@ -144,7 +146,8 @@ class _Run:
         except Exception as error:  # It is a fault of the task, and no result to show to the model.
             place = traceback.extract_tb((error.__cause__ or error).__traceback__ or error.__traceback__)[-1]
             raise TextEnvError(
-                f"The simulator raised {type(error).__name__}: {error} ({place.filename}, line {place.lineno})"
+                f"The simulator raised {type(error).__name__}: {error} "
+                f"({place.filename}, line {place.lineno})"
             ) from error
         if self._greenlet.dead:
             self._result, self._has_returned = result, True

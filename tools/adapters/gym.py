@@ -16,6 +16,7 @@ import numpy as np
 from text_env import Call, Outcome, Simulation, Task, TextEnvError, WorstCase, tool
 
 from ..extras import require
+from .defaults import with_users
 from .gym_actions import Actions
 from .gym_text import as_json, plain_frame
 
@@ -122,7 +123,7 @@ def gymnasium_task(
         instructions=instructions
         or "Act in the environment, step by step, to earn as much reward as you can.",
         policies={**({} if converter.can_list else {"random": random_policy}), **(policies or {})},
-        defaults={**_DEFAULTS, **limits, **(defaults or {})},
+        defaults=with_users(_DEFAULTS | limits, defaults),
     )
 
 

@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Annotated, Any, Literal
 
 import numpy as np
@@ -29,24 +30,27 @@ class Actions:
                 range(a, a + n) for a, n in zip(np.ravel(space.start).tolist(), sizes, strict=True)
             ]
 
+    @cached_property
+    def _all_calls(self) -> list[Call]:
+        return [self.call(action) for action in itertools.product(*self._ranges or [])]
+
     @property
     def can_list(self) -> bool:
         return self._ranges is not None and math.prod(map(len, self._ranges)) <= _MAX_LISTED
 
     def calls(self, mask: Any) -> list[Call]:
         """Return a call for each action that an `action_mask` allows. It has an entry for each value."""
-        ranges: Sequence[Sequence[int]] = self._ranges or []
-        if mask is not None:
-            flags = np.concatenate(
-                [np.ravel(part) for part in mask] if isinstance(mask, tuple) else [np.ravel(mask)]
+        if mask is None:
+            return self._all_calls
+        ranges = self._ranges or []
+        flags = np.concatenate(list(map(np.ravel, mask))) if isinstance(mask, tuple) else np.ravel(mask)
+        if len(flags) != (size := sum(map(len, ranges))):
+            raise TextEnvError(
+                f'info["action_mask"] has {len(flags)} entries, but {self.space} needs {size}.'
             )
-            if len(flags) != (size := sum(map(len, ranges))):
-                raise TextEnvError(
-                    f'info["action_mask"] has {len(flags)} entries, but {self.space} needs {size}.'
-                )
-            allowed = iter(flags.tolist())
-            ranges = [[value for value in values if next(allowed)] for values in ranges]
-        return [self.call(action) for action in itertools.product(*ranges)]
+        is_allowed = iter(flags.tolist())
+        allowed = [[value for value in values if next(is_allowed)] for values in ranges]
+        return [self.call(action) for action in itertools.product(*allowed)]
 
     def call(self, parts: Sequence[float]) -> Call:
         if self._names:

@@ -11,10 +11,16 @@ _COLOUR_NAMES = {number: name for name, number in ANSI_COLOR_NAMES.items()}
 
 
 def as_json(observation: Any) -> str:
-    unrounded = json.dumps(observation, default=lambda array: array.tolist())
-    return json.dumps(
-        json.loads(unrounded, parse_float=lambda text: round(float(text), 4)), ensure_ascii=False
-    )
+    return json.dumps(_rounded(observation), ensure_ascii=False)
+
+
+def _rounded(value: Any) -> Any:
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if isinstance(value, list | tuple):
+        return list(map(_rounded, value))
+    if isinstance(value, dict):
+        return {key: _rounded(part) for key, part in value.items()}
+    return round(value, 4) if isinstance(value, float) else value
 
 
 def plain_frame(frame: str) -> str:

@@ -12,11 +12,13 @@ from contextlib import closing, suppress
 from typing import Any
 from urllib.request import urlopen
 
-from text_env import BadArguments, Outcome, Simulation, Task, TextEnvError, WorstCase, tool
+from text_env import BadArguments, Call, Outcome, Simulation, Task, TextEnvError, WorstCase, tool
 
 from ..extras import require
+from .defaults import with_users
 
 _CONNECT_SECONDS, _CAPACITY_SECONDS = 30, 3
+_DEFAULTS = {"constrain": "required", "turn_gamma": 0.98}
 _MAX_MESSAGE_BYTES = 100 * 2**20
 
 
@@ -50,10 +52,12 @@ def openenv_task(
 
     class Environment(Simulation):
         session: _Session | None = None
+        observation: Mapping[str, Any]
 
         def start(self, seed: int) -> str:
             self.session, result = _open_session(url, "reset", options | {"seed": seed})
-            return to_text(result["observation"]) or "Begin."
+            self.observation = result["observation"]
+            return to_text(self.observation) or "Begin."
 
         @classmethod
         def worst_case(cls) -> WorstCase | None:
@@ -67,7 +71,7 @@ def openenv_task(
         def step(self: Environment, /, **arguments: Any) -> Outcome:
             assert self.session is not None
             result = self.session.ask("step", to_action(arguments))
-            observation = result["observation"]
+            self.observation = observation = result["observation"]
             is_done = bool(result.get("done"))
             reward = result.get("reward")
             text = to_text(observation)
@@ -78,7 +82,7 @@ def openenv_task(
         step.__name__, step.__doc__, vars(step)["input_schema"] = name, description, schema
         return tool(step)
 
-    schema = _action_schema(url)
+    schema, observed = _schemas(url)
     if listed := _mcp_tools(url, schema):
         tools = {
             t["name"]: step_tool(t["name"], t["description"], t["input_schema"], _calling(t["name"]))
@@ -86,12 +90,14 @@ def openenv_task(
         }
     else:
         tools = {"act": step_tool("act", schema.pop("description", "Take one step."), schema, dict)}
+        if observed & {"legal_actions", "action_mask"} and (key := _sole_integer(schema)) is not None:
+            tools["legal_calls"] = lambda self: _listed_actions(key, self.observation)
     return Task(
         simulation=type("OpenEnv", (Environment,), tools),
         instructions=instructions
         or "Act in the environment, step by step, to earn as much reward as you can.",
         policies=policies,
-        defaults=defaults,
+        defaults=with_users(_DEFAULTS, defaults),
     )
 
 
@@ -150,14 +156,16 @@ def _open_session(url: str, kind: str, data: Mapping[str, Any]) -> tuple[_Sessio
         time.sleep(0.1)
 
 
-def _action_schema(url: str) -> dict[str, Any]:
+def _schemas(url: str) -> tuple[dict[str, Any], set[str]]:
+    """Return the schema of an action, and the names of an observation's fields."""
     try:
         with closing(urlopen(f"{url}/schema", timeout=_CONNECT_SECONDS)) as response:
-            schema: dict[str, Any] = json.load(response)["action"]
+            schemas = json.load(response)
+        schema, observed = schemas["action"], set(schemas.get("observation", {}).get("properties", ()))
     except (OSError, ValueError, LookupError, TypeError) as error:
         raise TextEnvError(f"{url} did not answer as an OpenEnv server: {error}") from None
     fields = {name: field for name, field in schema.get("properties", {}).items() if name != "metadata"}
-    return schema | {"properties": fields}
+    return schema | {"properties": fields}, observed
 
 
 def _mcp_tools(url: str, schema: Mapping[str, Any]) -> list[dict[str, Any]]:
@@ -179,6 +187,19 @@ def _mcp_tools(url: str, schema: Mapping[str, Any]) -> list[dict[str, Any]]:
         return []
     session.close()
     return list(listing["observation"].get("tools") or [])
+
+
+def _sole_integer(schema: Mapping[str, Any]) -> str | None:
+    """Return the only required field of an action, if that is an integer."""
+    required = schema.get("required", [])
+    is_integer = len(required) == 1 and schema["properties"].get(required[0], {}).get("type") == "integer"
+    return required[0] if is_integer else None
+
+
+def _listed_actions(key: str, observation: Mapping[str, Any]) -> list[Call] | None:
+    """Return the calls that an observation's `legal_actions` or `action_mask` allow."""
+    masked = [action for action, is_legal in enumerate(observation.get("action_mask") or ()) if is_legal]
+    return [Call("act", {key: action}) for action in observation.get("legal_actions") or masked] or None
 
 
 def _calling(name: str) -> Callable[[Any], Any]:

@@ -47,6 +47,9 @@ def task(level: str = "GoToLocal", history: bool = False) -> Task:
             self.world, view = new_world(seed)
             return describe(view)
 
+        def legal_calls(self) -> list[Call]:
+            return [Call("act", {"action": action}) for action in get_args(Action)]
+
         @tool
         def act(self, action: Action) -> Outcome:
             """Take one step."""

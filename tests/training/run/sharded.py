@@ -12,7 +12,7 @@ import torch
 from accelerate.state import AcceleratorState
 from accelerate.utils import patch_environment
 
-from tests import programs, resumable, tiny
+from tests import games, programs, resumable, tiny
 from tests.trainers import scored_by
 from tests.vllm_stand_in import StandIn
 from text_env import Algorithm, Callback, TextEnvError, train
@@ -42,12 +42,14 @@ CASES = {
         UNEVEN | {"gradient_checkpointing": True, "pack_tokens": 3, "weight_decay": 0.1},
     ),
     "padded": ("llama", programs.task, UNEVEN | {"fast_path": False}),
+    "constrained": ("bytes", games.task, UNEVEN | {"turn_gamma": 0.9, "mini_batch_turns": 6, "history": 0}),
     "experts": ("mixtral", tiny.task, UNEVEN),
     "lone episode": ("llama", tiny.task, {"batch_size": 1, "eval_episodes": 1, "num_threads": 1}),
 }
 
 
 def save_models(folder):
+    games.save_model(folder / "bytes")
     for architecture in "llama", "gpt2", "mixtral":
         tiny.save(folder / architecture, architecture, tiny.toy_tokenizer(), spread=0.1)
 

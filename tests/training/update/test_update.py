@@ -10,7 +10,8 @@ from text_env.algorithms.algorithm import Targets
 from text_env.algorithms.ppo import PPO
 from text_env.models.policy import Context, Policy
 from text_env.training.update.metrics import update_metrics
-from text_env.training.update.update import Example, Update, UpdateOptions
+from text_env.training.update.minibatches import Example
+from text_env.training.update.update import Update, UpdateOptions
 
 OPTIONS = UpdateOptions(mini_batch_size=2, epochs=2, temperature=0.8, max_grad_norm=None, pack_tokens=1000)
 OBJECTIVE = PPO(cliprange=0.2, cliprange_value=0.2, vf_coef=0.3)

@@ -23,13 +23,13 @@ from ...tasks.task import Task
 from .vocabulary import fit_tokenizer, fit_tokenizer_with_numbers
 
 _EPISODES_PER_POLICY = 32
-_TURNS_FOR_NUMBERS, _MAX_ROUNDS = 8000, 16
+_TURNS_FOR_NUMBERS, _MAX_ROUNDS = 6000, 16
 _HEAD_DIM = 32
 # An observation is a few tokens that differ by their place. More heads, a faster rotation and larger weights
 # let attention tell those places apart from the first step on.
 _FOR_DECISIONS = {"initializer_range": 0.1, "rope_parameters": {"rope_type": "default", "rope_theta": 100.0}}
 _NUMBER_TOKEN = re.compile(r"(\D*?)(-?\d+(\.\d*)?)")
-# Adam moves every weight equally fast, so a large embedding keeps its direction and a small one soon loses it.
+# Adam moves every weight equally fast, so a large embedding keeps its direction, and a small one does not.
 _LASTING, _FLEETING = 10.0, 0.2
 
 

@@ -57,9 +57,12 @@ class ThreadWorker(Worker):
             return value if inspect.isawaitable(value := function()) else convert(value)
 
         with users_code(hook, except_for=OutOfTime) if hook else nullcontext(), WATCHDOG.watching(timeout):
+            if not self._threaded and not inspect.isawaitable(value := call()):
+                return value
             self._scope = scope = Scope()
             try:
-                value = self._run_on_thread(call, timeout, scope) if self._threaded else call()
+                if self._threaded:
+                    value = self._run_on_thread(call, timeout, scope)
                 if inspect.isawaitable(value):
                     return blocking(lambda: convert(self._await(value, timeout, scope)))
                 return value
