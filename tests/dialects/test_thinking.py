@@ -1,6 +1,7 @@
 """The thinking budget, on the real sampler and update. The draws are scripted; the logits are a model's."""
 
 import pytest
+import torch
 from hypothesis import given, strategies as st
 
 from tests import chat, tiny
@@ -10,8 +11,7 @@ from text_env.dialects.codec import Codec
 from text_env.dialects.request_call import RequestCall
 from text_env.dialects.stopping import TurnStopCondition
 from text_env.dialects.thinking import Thinking
-from text_env.engines import local
-from text_env.engines.batching import Sample
+from text_env.engines import sampling
 from text_env.models.forward.passes import log_probabilities
 from text_env.tasks.defaults import resolve
 from text_env.training.run.setup import build_trainer
@@ -50,13 +50,11 @@ def step(models, monkeypatch):
         )
         script = chat.tokenizer(name).encode(text)
 
-        def scripted_tokens(logits, values, rows):
-            for row in rows:
-                token = 0 if row.generation.request.stop.forced else script.pop(0)
-                logprob = log_probabilities(logits, 1)[row.output, token].item()
-                yield row, Sample(token, logprob, values[row.output])
+        def scripted_tokens(logits, uniforms, params):
+            tokens = torch.tensor([script.pop(0)])
+            return tokens, log_probabilities(logits, 1)[0, tokens]
 
-        monkeypatch.setattr(local, "_sample", scripted_tokens)
+        monkeypatch.setattr(sampling, "sample_tokens", scripted_tokens)
         (episode,), metrics = trainer.step()
         assert not script
         assert metrics["replay_gap"] < 1e-3

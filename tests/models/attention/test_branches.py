@@ -55,7 +55,9 @@ def test_a_later_prefill_attends_to_the_cached_part_of_each_path(copied_keys):
     decoder.start([ids[:15] for ids in contexts], room=0)
     copied_keys.clear()
     expected = torch.stack([policy.model(torch.tensor([ids])).logits[0, -1] for ids in contexts])
-    torch.testing.assert_close(decoder.start(contexts, room=0)[0], expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        policy.head(decoder.start(contexts, room=0)[1]), expected, atol=1e-4, rtol=1e-4
+    )
     assert copied_keys == [sum(map(len, contexts))] * 2
 
 
