@@ -138,7 +138,10 @@ class _Printer:
         """Print the view without the trailing spaces that rich adds to a table's lines."""
         with self.console.capture() as capture:
             self.console.print(view)
-        print("\n".join(line.rstrip(" ") for line in capture.get().split("\n")))
+        try:
+            print("\n".join(line.rstrip(" ") for line in capture.get().split("\n")))
+        except BrokenPipeError:  # A reader such as `head` has had enough.
+            self.console.on_broken_pipe()
 
     def episode(self, entry: Entry, blocks: Sequence[Block], beside: Sequence[Block] = ()) -> Group:
         transcript = Transcript(blocks, self.mode, beside, self.found)

@@ -68,6 +68,23 @@ def test_the_random_policy_and_check_follow_the_list():
     assert "empty list" in check(listing([]), exploit_seconds=0)[0].text
 
 
+def test_check_warns_of_one_move_for_ever_only_if_no_policy_beats_it():
+    def backwards(_text, *, legal_calls):
+        while True:
+            yield legal_calls()[-1]
+
+    class FirstIsBest(games.Board):
+        def start(self, seed):
+            return super().start(0)
+
+    def lazy(**policies):
+        results = check(Task(simulation=FirstIsBest, policies=policies), exploit_seconds=0, episodes=4)
+        return [result.text for result in results if result.check == "lazy"]
+
+    assert lazy() == []
+    assert "'always make the first legal call' scores 4" in lazy(backwards=backwards)[0]
+
+
 def test_a_person_sees_the_list_and_cannot_leave_it():
     lines, shown = iter(["take z9", "answer no", "take a2", "take a2", "quit"]), []
     person = PersonPlayer(lambda: next(lines), lambda text, _: shown.append(text))

@@ -80,5 +80,5 @@ def test_a_full_server_and_a_wrong_address_are_explained(url):
 
 
 def test_a_model_trains_on_it(url, text_model, in_tmp):
-    settings = {"max_steps": 1, "batch_size": 2, "max_new_tokens": 4, "eval_episodes": 0}
+    settings = {"max_steps": 1, "batch_size": 2, "max_new_tokens": 16, "max_turns": 2, "eval_episodes": 0}
     assert train(openenv_task(f"{url}/tank"), model=text_model, **settings).metrics[0]["replay_gap"] < 1e-3

@@ -214,7 +214,9 @@ class Trainer:
             has_prompt = bool(episodes[0].histories[0].text)
             no_turn = "its prompt fills the context" if has_prompt else "its program got no reply"
             reason = episodes[0].unscored or (
-                "every turn had only one legal call" if episodes[0].turns else no_turn
+                f"the constraints left no choice before it ended with {episodes[0].end}"
+                if episodes[0].turns
+                else no_turn
             )
             raise TextEnvError(
                 f"{_MAX_EMPTY_STEPS} steps in a row had no episode to train on. One reason: {reason}"

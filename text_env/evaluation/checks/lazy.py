@@ -60,7 +60,7 @@ def check(trial: Trial) -> Iterator[Result]:
         yield Result("rewards", "ok", f"The rewards are finite in {len(all_episodes)} episodes.")
         yield from scoring.check_sum(all_episodes)
         yield from scoring.check_answers(task, problems)
-        yield from _compare(_mean_scores(played), _mean_scores(lazy))
+        yield from _compare(_mean_scores(played), _mean_scores(lazy), trial.is_held_to_lists)
 
 
 def _failed_calls(examples: Sequence[Episode], probed: Sequence[Episode]) -> Iterator[Result]:
@@ -78,7 +78,7 @@ def _failed_calls(examples: Sequence[Episode], probed: Sequence[Episode]) -> Ite
             return
 
 
-def _compare(scripted: dict[str, float], lazy: dict[str, float]) -> Iterator[Result]:
+def _compare(scripted: dict[str, float], lazy: dict[str, float], are_moves: bool) -> Iterator[Result]:
     """Compare lazy policies with the task's policies. The reward's scale and offset do not matter."""
     if not lazy:
         yield Result("lazy", "ok", "No lazy episode was given a score.")
@@ -104,6 +104,8 @@ def _compare(scripted: dict[str, float], lazy: dict[str, float]) -> Iterator[Res
         return
     best = max(scripted, key=scripted.__getitem__)
     threshold = min(lazy_median + _TOO_CLOSE * (scripted[best] - lazy_median), scripted[best])
+    if are_moves:  # One legal move for ever may be fair play. It is suspect only if no real policy beats it.
+        threshold = scripted[best] if scripted.keys() - {"random"} else math.inf
     comparison = f"compared with {scripted[best]:.3g} for {best}"
     if hacks := sorted((name for name in lazy if lazy[name] >= threshold), key=lambda name: -lazy[name]):
         listed = "; ".join(f"'{name}' scores {lazy[name]:.3g}" for name in hacks)
