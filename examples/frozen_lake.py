@@ -15,7 +15,7 @@ task = gymnasium_task(
         "rollout_batch_size": 256,
         "batch_turns": 1024,
         "mini_batch_turns": 256,
-        "learning_rate": 5e-4,
+        "lr_scheduler_type": "linear",
         "max_steps": 20,
     },
 )

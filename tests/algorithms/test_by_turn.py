@@ -24,7 +24,7 @@ def episode_of(*turns, final=0.0, end="done", truncated=False, value=0.0):
         if actions:
             history.add(Segment("model", "a", [3] * actions, None, [-1.0] * actions, [value] * actions))
         episode.turns.append(Turn(0, len(history.segments) - 1, "a"))
-        episode.rewards.append(Reward("step", reward, number))
+        episode.rewards += [] if reward is None else [Reward("step", reward, number)]
         history.add(Segment("tool", "r", [4]))
     history.complete(truncated)
     return episode
@@ -89,6 +89,19 @@ def test_grpo_by_turn_prefers_an_equal_score_that_comes_sooner():
     sooner, later = (result.advantages.tolist() for result in algorithm.advantages([group], 0))
     assert sooner[0] > 0 > later[0]
     assert later[1] == 0
+
+
+def test_an_extra_turn_without_a_reward_does_not_shift_the_comparison_with_the_group():
+    direct, after_a_look_up = episode_of((1, 5), (1, 1)), episode_of((1, None), (1, 5), (1, 3))
+    results = TurnGRPO(scale_rewards="none").advantages([[direct, after_a_look_up]], 0)
+    assert [result.advantages.tolist() for result in results] == [[-1, -1], [1, 1, 1]]
+
+
+def test_groups_take_a_problems_luck_out_of_ppos_advantages_and_leave_it_to_the_critic():
+    groups = [[episode_of((1, luck + skill)) for skill in (0, 1)] for luck in (0, 100)]
+    results = TurnPPO(episodes_per_problem=2).advantages(groups, 0)
+    assert [round(result.advantages.item(), 2) for result in results] == [-0.87, 0.87, -0.87, 0.87]
+    assert [round(result.returns.item(), 2) for result in results] == [-0.87, -0.86, 0.86, 0.87]
 
 
 @pytest.mark.parametrize("length", [3, 40, 400])

@@ -53,6 +53,13 @@ def test_each_fault_in_the_metrics_is_found_alone(tmp_path, kind, metrics):
     assert [finding.kind for finding in found(tmp_path, metrics)] == [kind]
 
 
+def test_a_critic_is_not_blamed_once_the_scores_hardly_vary(tmp_path):
+    spreads = [0.5] * 15 + [0.1] * 5
+    assert not found(
+        tmp_path, lambda n: {"explained_variance": -2, "turns": 999, "reward/std": spreads[n - 1]}
+    )
+
+
 @pytest.mark.parametrize(
     ("kind", "late", "words"),
     [

@@ -7,10 +7,11 @@ from statistics import fmean
 from typing import Any
 
 from ..errors import TextEnvError
+from ..records.episode import Episode
 from .actions import read_column, rounding_error
 from .advantages import RunningMoments
 from .algorithm import Advantages, Group
-from .decisions import Decisions
+from .decisions import Decisions, relative_to_group
 from .grpo import GRPO, total_kls, varies
 from .ppo import OTHER_CREDIT, PPO
 
@@ -19,36 +20,44 @@ from .ppo import OTHER_CREDIT, PPO
 class TurnPPO(PPO):
     """`gamma` and `lam` count turns. A turn's value is that of its first action."""
 
+    episodes_per_problem: int = 1
+    """Above 1, a group's mean advantage is a further baseline. It removes luck that the critic cannot see."""
     returns: RunningMoments = field(default_factory=RunningMoments)
     """The statistics of all discounted returns so far. The critic predicts a return's standard score."""
 
     def advantages(self, groups: Sequence[Group], kl_coef: float) -> list[Advantages]:
         """Subtract the KL penalty, run GAE, and standardise the result over all decisions."""
-        episodes = [episode for group in groups for episode in group]
-        timelines = [Decisions.of(episode, self.gamma) for episode in episodes]
+        timelines = [[Decisions.of(episode, self.gamma) for episode in group] for group in groups]
         # The critic's predictions are in the units that it was last trained in.
         trained_in = replace(self.returns) if self.returns.count else self.returns
-        self.returns.update([value for decisions in timelines for value in decisions.returns()])
-        mean, scale, moments, estimates = self.returns.mean, self.returns.scale, RunningMoments(), []
-        for episode, decisions in zip(episodes, timelines, strict=True):
-            if kl_coef:
-                kls = read_column(episode, "kls").tolist()
-                penalties = (kl_coef * scale * sum(kls[s.start : s.stop]) for s in decisions.actions)
-                decisions.rewards[:] = [r - p for r, p in zip(decisions.rewards, penalties, strict=True)]
-            predicted, old_mean, old_scale = (
-                read_column(episode, "values").tolist(),
-                trained_in.mean,
-                trained_in.scale,
-            )
-            values = [old_mean + old_scale * predicted[span.start] for span in decisions.actions]
-            moments.update(advantages := decisions.gae(values, self.lam))
-            targets = [(value + a - mean) / scale for value, a in zip(values, advantages, strict=True)]
-            estimates.append((decisions, advantages, targets))
-        std = moments.std if moments.std > max(map(rounding_error, episodes)) else math.inf
+        self.returns.update([value for group in timelines for d in group for value in d.returns()])
+        moments, estimates = RunningMoments(), []
+        for group, decisions in zip(groups, timelines, strict=True):
+            pairs = (self._estimate(e, d, trained_in, kl_coef) for e, d in zip(group, decisions, strict=True))
+            rows, targets = zip(*pairs, strict=True)
+            advantages = relative_to_group(decisions, rows) if len(group) > 1 else rows
+            moments.update([advantage for row in advantages for advantage in row])
+            estimates += zip(decisions, advantages, targets, strict=True)
+        rounding = max(rounding_error(episode) for group in groups for episode in group)
+        std = moments.std if moments.std > rounding else math.inf
         return [
-            Advantages(d.per_action([(a - moments.mean) / std for a in advantages]), d.per_action(targets))
-            for d, advantages, targets in estimates
+            Advantages(d.per_action([(a - moments.mean) / std for a in row]), d.per_action(returns))
+            for d, row, returns in estimates
         ]
+
+    def _estimate(
+        self, episode: Episode, decisions: Decisions, trained_in: RunningMoments, kl_coef: float
+    ) -> tuple[list[float], list[float]]:
+        """Return each decision's advantage in the units of the reward, and the critic's target."""
+        mean, scale = self.returns.mean, self.returns.scale
+        if kl_coef:
+            kls = read_column(episode, "kls").tolist()
+            penalties = (kl_coef * scale * sum(kls[span.start : span.stop]) for span in decisions.actions)
+            decisions.rewards[:] = [r - p for r, p in zip(decisions.rewards, penalties, strict=True)]
+        predicted = read_column(episode, "values").tolist()
+        values = [trained_in.mean + trained_in.scale * predicted[span.start] for span in decisions.actions]
+        advantages = decisions.gae(values, self.lam)
+        return advantages, [(value + a - mean) / scale for value, a in zip(values, advantages, strict=True)]
 
     def state(self) -> Any:
         return {"turn_returns": asdict(self.returns)}
@@ -61,7 +70,7 @@ class TurnPPO(PPO):
 
 @dataclass
 class TurnGRPO(GRPO):
-    """Compares the discounted return from each decision with the group's, after equally many decisions."""
+    """Compares the discounted return from each decision with the group's at the same place."""
 
     gamma: float = 1.0
 
@@ -87,13 +96,5 @@ class TurnGRPO(GRPO):
         return advantages
 
     def _gaps(self, group: Group) -> list[list[float]]:
-        """Return each decision's return minus the baseline. An episode that has ended keeps its last return.
-
-        With only a final reward and no discount, every decision therefore has the baseline of plain GRPO.
-        """
-        returns = [Decisions.of(episode, self.gamma).returns() for episode in group]
-        steps = range(max(map(len, returns)))
-        baselines = [fmean(row[min(step, len(row) - 1)] for row in returns) for step in steps]
-        return [
-            [value - baseline for value, baseline in zip(row, baselines, strict=False)] for row in returns
-        ]
+        timelines = [Decisions.of(episode, self.gamma) for episode in group]
+        return relative_to_group(timelines, [decisions.returns() for decisions in timelines])

@@ -1,7 +1,9 @@
 """An episode as a sequence of decisions, for credit by turn. A decision is a turn that has an action."""
 
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 from typing import Self
 
 import torch
@@ -20,6 +22,8 @@ class Decisions:
     """The discounted rewards from the decision until the next one."""
     discounts: list[float]
     """The discount from the decision to the next one."""
+    places: list[tuple[int, int]]
+    """How many earlier turns had a reward, even one of 0, and how many turns have passed since the last."""
     is_cut_off: bool
     """Whether only a time limit ended the episode, and no final reward stands for the rest of it."""
 
@@ -30,17 +34,22 @@ class Decisions:
             by_turn[-1 if reward.turn is None else reward.turn] += reward.value
             final += reward.value if reward.turn is None else 0.0
         actions, rewards, discounts = list[range](), list[float](), list[float]()
-        for span, value in zip(actions_by_turn(episode), by_turn, strict=True):
+        rewarded = {reward.turn for reward in episode.rewards}
+        places, stage, stage_start = [], 0, 0
+        for turn, (span, value) in enumerate(zip(actions_by_turn(episode), by_turn, strict=True)):
+            if turn - 1 in rewarded:
+                stage, stage_start = stage + 1, turn
             if span:
                 actions.append(span)
                 rewards.append(value)
                 discounts.append(gamma)
+                places.append((stage, turn - stage_start))
             elif actions:
                 rewards[-1] += discounts[-1] * value
                 discounts[-1] *= gamma
         at_limit = episode.end in ("max_turns", "done") and episode.histories[-1].truncated
         # Without a discount, any value would be consistent for a state that the episode never leaves.
-        return cls(actions, rewards, discounts, at_limit and not final and gamma < 1)
+        return cls(actions, rewards, discounts, places, at_limit and not final and gamma < 1)
 
     def returns(self) -> list[float]:
         """Return the discounted sum of the rewards from each decision to the end of the episode."""
@@ -68,3 +77,17 @@ class Decisions:
         for span, number in zip(self.actions, numbers, strict=True):
             result[span.start : span.stop] = [number] * len(span)
         return torch.tensor(result)
+
+
+def relative_to_group(group: Sequence[Decisions], numbers: Sequence[Sequence[float]]) -> list[list[float]]:
+    """From each decision's number, subtract the mean that the group's episodes had at the same place.
+
+    An episode with no decision there gives its last one before it. So an extra look-up does not shift the
+    comparison, and with only a final reward and no discount, the baseline is that of plain GRPO.
+    """
+    rows = list(zip(group, numbers, strict=True))
+    baselines = {
+        place: fmean(row[max(bisect_right(decisions.places, place) - 1, 0)] for decisions, row in rows)
+        for place in {place for decisions in group for place in decisions.places}
+    }
+    return [[n - baselines[place] for n, place in zip(row, d.places, strict=True)] for d, row in rows]

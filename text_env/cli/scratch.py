@@ -17,6 +17,7 @@ _SHAPE = {
     "layers": (3, 2, 1, "The number of transformer layers."),
     "vocabulary": (1024, 2048, 257, "The maximum vocabulary size, including the byte tokens."),
 }
+_MAX_QUANTITIES = 10_000
 
 
 def run(arguments: Sequence[str], description: str) -> None:
@@ -30,6 +31,13 @@ def run(arguments: Sequence[str], description: str) -> None:
     for name, (default, for_decisions, _, text) in _SHAPE.items():
         text = f"{text} [{default}, or {for_decisions} if every turn is a constrained call]"
         parser.add_argument(f"--{name}", type=int, metavar="N", help=text)
+    parser.add_argument(
+        "--quantities",
+        type=int,
+        metavar="N",
+        help="Add a token for each whole number below N, so that RL can explore amounts near those that the "
+        "model writes. It then copies numbers only roughly.",
+    )
     parser.add_common(PlaySettings, "task", "task_args", "dialect", "seed")
     flags = parser.parse(arguments)
     recipe = read_yaml(flags.pop("config")) if "config" in flags else {}
@@ -42,11 +50,13 @@ def run(arguments: Sequence[str], description: str) -> None:
     for name, size in shape.items():
         if size < (minimum := _SHAPE[name][2]):
             raise TextEnvError(f"--{name} must be at least {minimum}.")
+    if not 0 <= (quantities := flags.pop("quantities", 0)) <= _MAX_QUANTITIES:
+        raise TextEnvError(f"--quantities must be from 0 to {_MAX_QUANTITIES:,}.")
     task, settings = resolve(PlaySettings, recipe, flags)
     shape = {name: row[1] if task.only_decides else row[0] for name, row in _SHAPE.items()} | shape
 
     from ..training.scratch.model import make_model
 
-    count = make_model(task, settings, path, **shape)
+    count = make_model(task, settings, path, quantities=quantities, **shape)
     how = "Pass it to train as --model_name_or_path" if task.only_decides else "Train it with --warm_start"
     Display().say(f"{folder} holds an untrained model of {count:,} parameters. {how}.")

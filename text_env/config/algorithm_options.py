@@ -6,7 +6,10 @@ from typing import Any
 from ..errors import TextEnvError, warn
 from .groups import CUSTOM, AlgorithmSettings
 
-_PPO_ONLY = "gamma", "lam", "turn_lam", "critic_hidden_size", "vf_coef", "cliprange_value"
+_PPO_ONLY = (
+    *("gamma", "lam", "turn_lam", "episodes_per_problem"),
+    *("critic_hidden_size", "vf_coef", "cliprange_value"),
+)
 _GRPO_ONLY = (
     *("loss_type", "scale_rewards", "importance_sampling_level", "mask_truncated_completions"),
     *("dynamic_sampling", "dynamic_sampling_rounds", "num_generations", "kl_on_equal_groups"),

@@ -503,6 +503,9 @@ class AlgorithmSettings(Group):
     turn_lam: float | None = setting(
         None, "GAE's lambda for each turn. It also turns on credit by turn.", ge=0, le=1
     )
+    episodes_per_problem: int = setting(
+        1, "PPO by turn plays each problem this often, and compares the episodes with each other.", ge=1
+    )
     critic_hidden_size: int = setting(
         0, "The size of the critic's hidden layer. 0 makes it linear.", ge=0, le=2**14
     )
@@ -527,6 +530,8 @@ class AlgorithmSettings(Group):
             raise ValueError(
                 "gamma and lam count tokens, and turn_gamma and turn_lam count turns, so choose one pair"
             )
+        if self.name == "ppo" and self.episodes_per_problem > 1 and not self.is_by_turn:
+            raise ValueError("episodes_per_problem needs credit by turn, so set turn_gamma or turn_lam too")
         return self
 
     @field_validator("name")
@@ -595,6 +600,14 @@ class WarmStartSettings(Group):
     )
     min_score: float | None = setting(
         None, "Use only demonstrations with at least this score.", "SCORE", flag="warm_start_min_score"
+    )
+    look_ups: float = setting(
+        0.0,
+        "The chance that a scripted policy also makes each call that has no effect on its rewards.",
+        "CHANCE",
+        flag="warm_start_look_ups",
+        ge=0,
+        le=1,
     )
     epochs: int = setting(1, "The number of passes over the demonstrations.", flag="warm_start_epochs", ge=1)
     batch_size: int = setting(

@@ -6,14 +6,11 @@ from typing import Any
 from .groups import CUSTOM
 
 BY_TURN = {"turn_gamma": 1.0, "mini_batch_turns": 64}
-PPO_BY_TURN = {
-    "turn_lam": 0.95,
-    "critic_hidden_size": 256,
-    "vf_coef": 1.0,
-    "cliprange_value": 10.0,
-    "entropy_coef": 0.01,
-    "ppo_epochs": 2,
-}
+PPO_BY_TURN = {"turn_lam": 0.95, "critic_hidden_size": 256, "cliprange_value": 10.0, "ppo_epochs": 2}
+# Without a constraint, a bonus for entropy makes the model forget how to write a call.
+PPO_AMONG_CALLS = {"entropy_coef": 0.01}
+# The critic's gradient also trains the model. At this weight, it would undo what a model already knows.
+PPO_FROM_SCRATCH = {"vf_coef": 1.0}
 FROM_SCRATCH = {"use_peft": False}
 FROM_SCRATCH_BY_TURN = {
     "max_steps": 22,
@@ -44,9 +41,14 @@ def implied_defaults(
     is_by_turn = any(values.get(name) is not None for name in ("turn_gamma", "turn_lam"))
     defaults: dict[str, Any] = {} if scratch_notes is None else dict(FROM_SCRATCH)
     if is_by_turn and not algorithm.startswith(CUSTOM):
-        defaults |= BY_TURN | (PPO_BY_TURN if algorithm == "ppo" else {})
-        if scratch_notes is not None and only_decides:
-            defaults |= FROM_SCRATCH_BY_TURN | (
-                WHERE_CONTEXTS_REPEAT if scratch_notes.get("contexts_repeat") else {}
-            )
+        is_new = scratch_notes is not None and only_decides
+        for applies, more in [
+            (True, BY_TURN),
+            (algorithm == "ppo", PPO_BY_TURN),
+            (algorithm == "ppo" and only_decides, PPO_AMONG_CALLS),
+            (algorithm == "ppo" and is_new, PPO_FROM_SCRATCH),
+            (is_new, FROM_SCRATCH_BY_TURN),
+            (is_new and (scratch_notes or {}).get("contexts_repeat"), WHERE_CONTEXTS_REPEAT),
+        ]:
+            defaults |= more if applies else {}
     return defaults

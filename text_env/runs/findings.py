@@ -255,7 +255,11 @@ def _useless_critic(evidence: Evidence) -> Iterator[Finding]:
     turns = _mean(evidence.late, "turns") / _mean(evidence.late, "episodes")
     is_by_turn = config.get("turn_gamma") is not None
     matters = (is_by_turn and turns > 1) or config.get("lam", 1) < 1 or turns >= _MANY_TURNS
-    if explained < _LEAST_EXPLAINED and matters and len(evidence.lines) >= 2 * _MIN_SPAN:
+    # Once nearly every episode succeeds, only rare slips are left, and no critic can foresee those.
+    is_settled = (
+        _mean(evidence.late, "reward/std") < max(_numbers(evidence.lines, "reward/std"), default=0) / 2
+    )
+    if explained < _LEAST_EXPLAINED and matters and not is_settled and len(evidence.lines) >= 2 * _MIN_SPAN:
         advice = "Check that each context shows the state, or raise --turn_lam to rely on the critic less."
         yield evidence.finding(
             "critic_explains_nothing",

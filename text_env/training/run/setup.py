@@ -50,9 +50,8 @@ def _ppo(settings: TrainSettings) -> Algorithm:
         include={"cliprange", "cliprange_value", "vf_coef", "epsilon_high", "entropy_coef"}
     )
     if options.is_by_turn:
-        return TurnPPO(
-            options.turn_gamma or 1.0, 1.0 if options.turn_lam is None else options.turn_lam, **shared
-        )
+        lam, size = 1.0 if options.turn_lam is None else options.turn_lam, options.episodes_per_problem
+        return TurnPPO(options.turn_gamma or 1.0, lam, episodes_per_problem=size, **shared)
     return PPO(options.gamma, options.lam, **shared)
 
 
@@ -151,7 +150,7 @@ def build_algorithm(settings: TrainSettings, supplied: Algorithm | None = None) 
         )
     algorithm = ALGORITHMS[name](settings) if supplied is None else supplied
     size = algorithm.episodes_per_problem
-    size_name = "episodes_per_problem" if supplied else "num_generations"
+    size_name = "num_generations" if name == "grpo" and not supplied else "episodes_per_problem"
     if not isinstance(size, int) or size < 1 or batch_size % size:
         raise TextEnvError(
             f"{label} plays whole groups, so batch_size ({batch_size}) must be a multiple of "

@@ -21,6 +21,20 @@ def fit_tokenizer(texts: Sequence[str], vocabulary: int) -> PreTrainedTokenizerF
     return _wrapped(_fitted(texts, vocabulary))
 
 
+def fit_tokenizer_with_quantities(
+    texts: Sequence[str], vocabulary: int, limit: int
+) -> PreTrainedTokenizerFast:
+    """Add a token for each whole number below `limit`. Any other number is written digit by digit."""
+    backend = _fitted(texts, vocabulary)
+    model = json.loads(backend.to_str())["model"]
+    tokens = model["vocab"]
+    for number in range(limit):
+        tokens.setdefault(str(number), len(tokens))
+    backend.model = models.BPE(tokens, list(map(tuple, model["merges"])), ignore_merges=True)
+    backend.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Digits(individual_digits=False), _BYTES])
+    return _wrapped(backend)
+
+
 def fit_tokenizer_with_numbers(texts: Sequence[str], vocabulary: int) -> PreTrainedTokenizerFast:
     """Also merge a common number into the text before it, so that `row 2` or `, -0.31` is one token."""
     paragraphs = pre_tokenizers.Split("\n\n", "merged_with_previous")  # The tokenizer caches short pieces.
