@@ -601,14 +601,6 @@ class WarmStartSettings(Group):
     min_score: float | None = setting(
         None, "Use only demonstrations with at least this score.", "SCORE", flag="warm_start_min_score"
     )
-    look_ups: float = setting(
-        0.0,
-        "The chance that a scripted policy also makes each call that has no effect on its rewards.",
-        "CHANCE",
-        flag="warm_start_look_ups",
-        ge=0,
-        le=1,
-    )
     epochs: int = setting(1, "The number of passes over the demonstrations.", flag="warm_start_epochs", ge=1)
     batch_size: int = setting(
         8, "The number of demonstrations in each optimiser step.", flag="warm_start_batch_size", ge=1

@@ -21,7 +21,6 @@ _EARLIER_DEFAULTS = {
     "constrain": "off",
     "critic_hidden_size": 0,
     "episodes_per_problem": 1,
-    "warm_start_look_ups": 0.0,
     **dict.fromkeys(("history", "turn_gamma", "turn_lam", "batch_turns", "mini_batch_turns")),
 }
 

@@ -225,10 +225,6 @@ def _load(
 
 def _demonstration_source(task: Task, settings: TrainSettings, home: Path) -> DemonstrationSource:
     name = str(settings.warm_start.source)
-    if name not in task.policies and settings.warm_start.look_ups:
-        raise TextEnvError(
-            f"--warm_start_look_ups needs one of the task's scripted policies, and not {name}."
-        )
     if name not in task.policies and has_chat_logs(home / name):
         return ChatLogs(task, settings.warm_start, settings.seed, home / name, settings.evaluated)
     return PlayedDemonstrations(task, settings.warm_start, settings.seed, home)

@@ -32,6 +32,9 @@ def embed_quantities(model: LlamaForCausalLM, tokens: dict[str, int]) -> None:
     for weight_VD, scale in (model.model.embed_tokens.weight, 0.5), (model.lm_head.weight, 1.0):
         weight_VD.normal_(0, scale)
         weight_VD[ids] = scale * features_NK @ directions_KD
+    # A small number is often a name too, such as that of a round, so it also gets a direction of its own.
+    own_ND = torch.randn(len(ids), width) * _SMALL_QUANTITY / (sizes_N[:, None] + _SMALL_QUANTITY)
+    model.model.embed_tokens.weight[ids] += own_ND
     model.model.norm.weight.fill_(0.25)
 
 

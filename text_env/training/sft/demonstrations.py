@@ -3,7 +3,7 @@
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from heapq import nlargest
 from itertools import islice
@@ -16,17 +16,15 @@ from ...config.groups import DialectSettings, WarmStartSettings
 from ...errors import TextEnvError, unknown
 from ...evaluation.statistics import Tally
 from ...models.policy import Context
-from ...records.episode import Call, Episode, Problem
+from ...records.episode import Episode
 from ...rollout.players.scripted import ScriptFactory, task_script
 from ...rollout.runner import Runner
 from ...runs.folder import stored_episodes
 from ...tasks.rewards.answers import BuiltinReward
 from ...tasks.task import Task
-from .look_ups import find_look_ups, with_look_ups
 from .repeating import TOO_LONG, Repeater
 
 _SEED_KEY = "warm start"
-_TRIAL_PROBLEMS = 8
 
 
 @dataclass(frozen=True)
@@ -158,25 +156,12 @@ class PlayedDemonstrations(DemonstrationSource):
         else:
             # The offset gives another order of problems than RL will see.
             problems = list(islice(self._task.problems("train", self._seed + 2**32), len(self)))
-            script = task_script(self._task, self._name)
-            if chance := self._settings.look_ups:
-                script = with_look_ups(script, self._look_ups(script, student, problems), chance)
-            played = student.runner_for(script).play(self._task, problems, _SEED_KEY)
+            runner = student.runner_for(task_script(self._task, self._name))
+            played = runner.play(self._task, problems, _SEED_KEY)
         for episode in played:
             reason = episode if isinstance(episode, str) else self._reason_to_reject(episode, student)
             self._rejections.update([reason] if reason else [])
             yield None if reason or isinstance(episode, str) else episode
-
-    def _look_ups(self, teacher: ScriptFactory, student: Student, problems: Sequence[Problem]) -> list[Call]:
-        def play(script: ScriptFactory) -> list[Episode]:
-            return list(student.runner_for(script).play(self._task, problems[:_TRIAL_PROBLEMS], _SEED_KEY))
-
-        if not (found := find_look_ups(teacher, play)):
-            raise TextEnvError(
-                f"--warm_start_look_ups found no call that {self._name} could add without an error or a "
-                "change in its rewards. Remove it, or raise the limits on turns and length."
-            )
-        return found
 
     def _reason_to_reject(self, episode: Episode, student: Student) -> str | None:
         longest = max((len(segment.token_ids) for segment in episode.model_segments), default=0)
