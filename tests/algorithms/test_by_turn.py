@@ -128,5 +128,12 @@ def test_credit_by_turn_brings_its_own_defaults_and_a_flag_wins_over_them():
     assert (values["vf_coef"], values["critic_hidden_size"], values["mini_batch_turns"]) == (0.3, 256, 64)
     assert settings_of({"turn_gamma": 0.9}, mini_batch_size=4)["mini_batch_turns"] is None
     assert settings_of({"turn_gamma": 0.9}, lam=0.95)["turn_gamma"] is None
+    free, constrained = (settings_of(defaults, turn_lam=1) for defaults in ({}, {"constrain": "required"}))
+    assert [(values["entropy_coef"], values["vf_coef"]) for values in (free, constrained)] == [
+        (0, 0.1),
+        (0.01, 0.1),
+    ]
+    with pytest.raises(TextEnvError, match="needs credit by turn"):
+        settings_of({}, episodes_per_problem=4)
     with pytest.raises(TextEnvError, match="choose one pair"):
         settings_of({}, turn_gamma=0.9, gamma=0.9)

@@ -100,7 +100,8 @@ def test_4_bit_weights_need_an_adapter():
 @pytest.mark.parametrize("name", ["small", "small-expert", "full"])
 def test_a_hospital_recipe_goes_from_no_model_to_a_run(capsys, name):
     recipe = ["--config", str(CONFIGS / f"hospital-{name}.yaml")]
-    assert main(["scratch", *recipe, "--width", "32", "--layers", "1", "--vocabulary", "4096"]) == 0
+    numbers = ["--quantities", "200"] * (name == "small")
+    assert main(["scratch", *recipe, *numbers, "--width", "32", "--layers", "1", "--vocabulary", "4096"]) == 0
     less = "--warm_start_episodes 8 --max_steps 1 --batch_size 8 --max_turns 2 --eval_episodes 0"
     assert main(["train", *recipe, *less.split(), "--output_dir", "run"]) == 0
     episode = next(Run.open("run").episodes("step-000001"))
