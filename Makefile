@@ -35,6 +35,7 @@ test-slow: .venv/installed-for-tests
 benchmark: .venv/installed-for-tests .venv-trl/installed
 	$(BIN)/python -m benchmarks.speed --trl_python $(TRL_PYTHON) $(ARGS)
 	$(BIN)/python -m benchmarks.scaling
+	$(BIN)/python -m benchmarks.hybrid
 	$(BIN)/python -m benchmarks.sharding
 	$(BIN)/python -m benchmarks.turn_cost
 	$(BIN)/python -m benchmarks.control

@@ -44,17 +44,21 @@ class Talk(Simulation):
         return self.seed % 2
 
 
-def measure(vocabulary: int, reply: int, **settings: Any) -> dict[str, float]:
-    """In a process of its own, for the sake of the peak."""
+def word_tokenizer(vocabulary: int) -> PreTrainedTokenizerFast:
     words = Tokenizer(models.WordLevel({f"w{number}": number for number in range(vocabulary)}, "w0"))
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    return PreTrainedTokenizerFast(tokenizer_object=words)
+
+
+def measure(vocabulary: int, reply: int, **settings: Any) -> dict[str, float]:
+    """In a process of its own, for the sake of the peak."""
     config = LlamaConfig.from_dict(
         _SHAPE | {"vocab_size": vocabulary, "max_position_embeddings": 2**15, "eos_token_id": None}
     )
     with tempfile.TemporaryDirectory() as folder:
         torch.manual_seed(0)
         LlamaForCausalLM(config).save_pretrained(folder)
-        PreTrainedTokenizerFast(tokenizer_object=words).save_pretrained(folder)
+        word_tokenizer(vocabulary).save_pretrained(folder)
         task = Task(simulation=partial(Talk, reply), prompt="")
         layer = {"task": task, "model_name_or_path": folder, "use_peft": False, "max_tool_response": 10**6}
         trainer, _ = build_trainer(*resolve(TrainSettings, layer, settings))

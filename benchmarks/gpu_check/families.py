@@ -1,7 +1,8 @@
 """Compares the device's kernels with a plain forward pass on the CPU, for tiny models of several families.
 
-The large models are all Llamas. These have what a Llama lacks: sliding windows, soft caps, experts, and
-heads of unusual sizes. Their weights are large enough that one wrong key changes the result.
+The large models are all Llamas. These have what a Llama lacks: sliding windows, soft caps, sinks, experts,
+recurrent layers and heads of unusual sizes. Their weights are large enough that one wrong key changes the
+result.
 """
 
 import copy
@@ -40,6 +41,17 @@ FAMILIES: dict[str, dict[str, Any]] = {
     "gemma2": _WINDOW | {"attn_logit_softcapping": 0.5, "query_pre_attn_scalar": 24},
     "gemma3_text": _WINDOW | {"head_dim": 256},
     "mixtral": {"num_local_experts": 2, "num_experts_per_tok": 2},
+    "gpt_oss": _WINDOW | {"num_local_experts": 2, "num_experts_per_tok": 2},
+    "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"], "head_dim": 32}
+    | {
+        "linear_num_key_heads": 2,
+        "linear_num_value_heads": 4,
+        "linear_key_head_dim": 16,
+        "linear_value_head_dim": 16,
+    },
+    "lfm2": {"layer_types": ["conv", "full_attention"]},
+    "granitemoehybrid": {"layer_types": ["mamba", "attention"], "num_local_experts": 0, "head_dim": 8}
+    | {"mamba_n_heads": 6, "mamba_d_head": 16, "mamba_d_state": 8},
     "deepseek_v3": {"num_key_value_heads": 6, "kv_lora_rank": 16, "q_lora_rank": 16, "v_head_dim": 16}
     | {"qk_rope_head_dim": 24, "qk_nope_head_dim": 8, "first_k_dense_replace": 2},
 }

@@ -52,7 +52,7 @@ def with_gradients(policy, scores):
     ("architecture", "reason"),
     [
         *((architecture, None) for architecture in tiny.FAST),
-        ("qwen3_5_text", "recurrent"),
+        ("qwen3_5_text", None),
         ("mamba", "recurrent"),
         ("bloom", "custom mask"),
     ],
@@ -112,7 +112,7 @@ def test_both_paths_give_the_models_own_scores_and_gradients(
 @pytest.mark.parametrize("architecture", [*tiny.FAST, "qwen3_5_text"])
 def test_lora_gives_the_models_own_scores_and_gradients(architecture):
     policy = policy_of(architecture, lora=True)
-    assert policy.fast == (architecture in tiny.FAST)
+    assert policy.fast
     ours = with_gradients(policy, policy(CONTEXTS, temperature=1))
     torch.testing.assert_close(ours, with_gradients(policy, one_by_one(policy, 1)), atol=1e-4, rtol=1e-4)
 
@@ -127,14 +127,14 @@ def test_a_frozen_head_gives_the_gradients_without_computing_logits_twice(archit
     assert rows[1:] == [4, 4, 4, 3]
 
 
-@pytest.mark.parametrize("architecture", ["qwen3_5_text"])
+@pytest.mark.parametrize("architecture", ["mamba"])
 def test_the_fast_path_would_be_wrong_where_it_is_refused(architecture):
     policy = policy_of(architecture)
     right = policy(CONTEXTS, 1).logprobs
     policy.why_padded = None
     try:
         gap = (policy(CONTEXTS, 1).logprobs - right).abs().max()
-    except RuntimeError:  # linear attention cannot even take the mask
+    except RuntimeError:  # a recurrent layer cannot even take the mask
         gap = float("inf")
     assert gap > 0.01
 

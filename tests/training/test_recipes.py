@@ -48,7 +48,7 @@ def test_the_qwen_recipe_trains_a_qlora_adapter_on_the_full_hospital(qwen):
     adapted = [module.base_layer for module in model.modules() if hasattr(module, "lora_A")]
     assert adapted == quantised
     assert {(m.weight.quant_type, m.weight.compress_statistics) for m in quantised} == {("nf4", True)}
-    assert (model.is_gradient_checkpointing, trainer.policy.fast) == (True, False)
+    assert (model.is_gradient_checkpointing, trainer.policy.fast) == (True, True)
 
     episodes, metrics = trainer.step()
     assert [s.source for s in episodes[0].histories[1].segments] == [

@@ -14,8 +14,9 @@ from ..models.decoding.tree_decoder import TreeDecoder, prefill_tokens
 from ..models.kernels import fused_weights
 from ..models.kernels.fused_norms import fused_norms
 from ..models.kernels.lora_layer import adapters_cast_once
-from ..models.path import padded_decoder
+from ..models.path import padded_decoder, tree_decoder
 from ..models.policy import Policy
+from ..models.recurrence.mixers import recurrent_layers
 from .batching import BatchScheduler, Row
 from .engine import Engine, Generation, GenerationRequest
 from .run_ahead import run_ahead
@@ -35,7 +36,9 @@ class LocalEngine(Engine):
         self.policy = policy
         self.context_window = policy.window
         self.cache_tokens = cache_tokens or _default_cache_tokens(policy)
-        self.speculative = policy.fast and fused_weights.is_bound_by_weights(policy.model)
+        # After a rejected draft, a recurrent state must be computed again.
+        can_draft = policy.fast and not recurrent_layers(policy.model)
+        self.speculative = can_draft and fused_weights.is_bound_by_weights(policy.model)
         # A sharded layer has its weights only during a pass, so nothing can be prepared from them.
         can_fuse, is_accelerator = policy.fast and not policy.is_sharded, policy.model.device.type != "cpu"
         self.fuse_weights = can_fuse and fused_weights.is_worthwhile(policy.model)
@@ -110,7 +113,7 @@ class LocalEngine(Engine):
         options = self.speculative, self.run_ahead_steps, self.serves_clients
         self._scheduler = BatchScheduler(budget, policy.fast, policy.length_limit, *options)
         self._decoders = defaultdict[float, _Decoder](
-            lambda: TreeDecoder(policy.head, budget) if policy.fast else padded_decoder(policy.model, budget)
+            lambda: tree_decoder(policy.head, budget) if policy.fast else padded_decoder(policy.model, budget)
         )
         self._decoder, self._sampled_rows = self._decoders[policy.length_limit(1)], 0
 
@@ -132,6 +135,13 @@ class SharedModelEngine(LocalEngine):
 
 
 @torch.no_grad()
+def cache_bytes_per_token(policy: Policy) -> int:
+    """Measure it, for a policy on the fast path."""
+    decoder = tree_decoder(policy.head, budget=1)
+    decoder.start([[0]], room=0)
+    return decoder.slot_bytes
+
+
 def _default_cache_tokens(policy: Policy) -> int:
     """Return how many tokens fit in 1 GB, or in a tenth of a GPU.
 
@@ -139,7 +149,6 @@ def _default_cache_tokens(policy: Policy) -> int:
     """
     if not policy.fast:  # A recurrent state has no size per token.
         return _MIN_CACHE_TOKENS
-    decoder, device = TreeDecoder(policy.head, budget=1), policy.model.device
-    decoder.start([[0]], room=0)
+    device = policy.model.device
     memory = torch.cuda.get_device_properties(device).total_memory // 10 if device.type == "cuda" else 10**9
-    return min(max(int(memory) // decoder.slot_bytes, _MIN_CACHE_TOKENS), _MAX_CACHE_TOKENS)
+    return min(max(int(memory) // cache_bytes_per_token(policy), _MIN_CACHE_TOKENS), _MAX_CACHE_TOKENS)

@@ -11,12 +11,15 @@ from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from ..errors import TextEnvError
 from .attention.interface import supports_block_attention
+from .decoding.hybrid_decoder import HybridDecoder
 from .decoding.padded_batch import has_separable_rows, resumes_in_chunks
 from .decoding.padded_decoder import PASS_TOKENS, PaddedDecoder, RestartingDecoder
 from .decoding.tree_decoder import TreeDecoder
 from .forward import passes
 from .forward.head import Head
 from .forward.passes import Model
+from .recurrence.mixers import recurrent_layers
+from .versions import DummyLayer
 
 # The rows differ in length, share a prefix, and have branches that are not adjacent in the tree.
 _PROBE = [[5, 2, 4, 7, 3, 1, 6], [5, 2, 4, 6], [3, 1], [5, 2, 7, 7, 4]]
@@ -45,6 +48,10 @@ def why_padded(head: Head, fast_path: bool) -> str | None:
     if reason and isinstance(padded_decoder(model, budget=0), RestartingDecoder):
         return f"{reason}, and its cache cannot be kept from turn to turn"
     return reason
+
+
+def tree_decoder(head: Head, budget: int) -> TreeDecoder:
+    return (HybridDecoder if recurrent_layers(head.model) else TreeDecoder)(head, budget)
 
 
 def padded_decoder(model: Model, budget: int) -> PaddedDecoder | RestartingDecoder:
@@ -90,18 +97,21 @@ def _fastest_prefill(model: Model) -> _Prefill:
 
 def _fast_path_obstacle(head: Head) -> str | None:
     model = head.model
-    for layer in DynamicCache(config=model.config).layers:
-        is_dummy = type(layer).__name__ == "DummyLayer"  # Older transformers has no such class.
-        if type(layer) not in (DynamicLayer, DynamicSlidingWindowLayer) and not is_dummy:
-            return "it has recurrent layers, or other layers that cache more than keys and values"
+    known = {layer.layer_idx for layer, _ in recurrent_layers(model)}
+    if known and not supports_block_attention(model):
+        return "it has recurrent layers, and does not use SDPA"
+    for index, layer in enumerate(DynamicCache(config=model.config).layers):
+        is_plain = type(layer) in (DynamicLayer, DynamicSlidingWindowLayer, DummyLayer)
+        if not is_plain and index not in known:
+            return "it has recurrent layers, or other layers with a cache, of a kind that is not supported"
         # One mask for all layers would override a sliding window, and the probe is too short to detect that.
         if type(layer) is DynamicSlidingWindowLayer and not supports_block_attention(model):
             return "it has sliding-window layers, and does not use SDPA"
-    if not model.is_backend_compatible():
+    if not known and not model.is_backend_compatible():
         return "its attention layers may not honour a custom mask"
     if not head.is_known:
         return "it changes its logits after the LM head, by more than a scale and a soft cap"
-    failure = _probe_failure(model, TreeDecoder(head, budget=64), tolerance=2e-3)
+    failure = _probe_failure(model, tree_decoder(head, budget=64), tolerance=2e-3)
     return failure and f"a prefix tree {failure}"
 
 

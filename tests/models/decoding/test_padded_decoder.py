@@ -31,6 +31,7 @@ MAMBA2 = {
 DELTA_NET = tiny.ARCHITECTURES["qwen3_5_text"]
 FAMILIES = {
     "qwen3_5_text": DELTA_NET,
+    "qwen3_next": DELTA_NET | {"num_experts": 2, "num_experts_per_tok": 1, "moe_intermediate_size": 8},
     "qwen4_text": DELTA_NET | {"indexer_budget": 8, "indexer_head_dim": 8, "hc_lowrank": 4},
     # With a bias, even a masked padding token would leave a trace in the convolution's state.
     "lfm2": {"layer_types": ["conv", "full_attention"], "conv_bias": True},

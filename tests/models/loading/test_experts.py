@@ -58,7 +58,7 @@ def reloaded(model):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_default_lora_stays_off_experts_and_routers_and_matches_the_eager_pass(family):
     policy = Policy(add_lora(load(save(family)), LoraSettings()))
-    assert policy.fast or family == "gpt_oss"
+    assert policy.fast
     eager.assert_matches(policy, AutoModelForCausalLM.from_pretrained("model", attn_implementation="eager"))
     layers = eager.adapted(reloaded(policy.model))
     assert all(path.endswith("_proj") and ".experts" not in path for path in layers)

@@ -11,6 +11,7 @@ from transformers import AttentionInterface, DynamicCache
 from ..versions import DummyLayer
 
 _IMPLEMENTATION_NAME = "text_env_tree"
+_HAS_SINKS = WeakKeyDictionary[Any, bool]()
 _WINDOWS = WeakKeyDictionary[Any, dict[int, int | None]]()
 
 
@@ -23,6 +24,13 @@ class Layer(NamedTuple):
     """With a sliding window, a token sees itself and `window - 1` earlier ones."""
     cap: float | None
     """The soft cap on the scores."""
+    sinks_H: Tensor | None = None
+    """For each head, the score of an attention sink: a key that every token sees, and whose value is 0."""
+
+    @property
+    def is_plain_softmax(self) -> bool:
+        """Whether torch's fused kernels can compute the layer."""
+        return not self.cap and self.sinks_H is None
 
 
 class Attention(Protocol):
@@ -37,11 +45,15 @@ class Attention(Protocol):
 def supports_block_attention(model: Any) -> bool:
     """Return whether our attention may replace the model's.
 
-    It replaces SDPA, and eager attention that is there for a soft cap. Any other was chosen for a reason.
+    It replaces SDPA, and eager attention that is there for a soft cap or for sinks. Any other was chosen for
+    a reason.
     """
     config = model.config.get_text_config()
-    is_capped = config._attn_implementation == "eager" and getattr(config, "attn_logit_softcapping", None)
-    return bool(config._attn_implementation == "sdpa" or is_capped)
+    if config._attn_implementation != "eager":
+        return bool(config._attn_implementation == "sdpa")
+    if model not in _HAS_SINKS:
+        _HAS_SINKS[model] = any(getattr(module, "sinks", None) is not None for module in model.modules())
+    return _HAS_SINKS[model] or bool(getattr(config, "attn_logit_softcapping", None))
 
 
 @contextmanager
@@ -74,14 +86,12 @@ def _forward(
         raise ValueError("the model does not pass on extra inputs to its attention layers")
     if attention_mask is not None or options.get("position_bias") is not None:
         raise ValueError("the model adds its own attention mask or position bias")
-    if options.get("s_aux") is not None:
-        raise ValueError("the model has attention sinks")
     attention: Attention = options["tree_attention"]
     window, declared = options.get("sliding_window"), _declared_windows(attention.model)
     index: Any = getattr(module, "layer_idx", None)
     if declared.get(index, window) != window or (index is None and any(declared.values())):
         raise ValueError("a layer's attention is not told the sliding window that the model's cache has")
-    layer = Layer(module, options.get("scaling"), window, options.get("softcap"))
+    layer = Layer(module, options.get("scaling"), window, options.get("softcap"), options.get("s_aux"))
     # The backward pass of `squeeze` is a view, whereas that of indexing is a copy.
     return attention(layer, query.squeeze(0), key.squeeze(0), value.squeeze(0)).contiguous()[None], None
 

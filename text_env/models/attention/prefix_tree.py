@@ -41,6 +41,10 @@ class PrefixTree:
         self.positions.append(0 if parent == ROOT else self.positions[parent] + 1)
         return self._children.setdefault((parent, token), len(self.tokens) - 1)
 
+    def forget_children(self) -> None:
+        """From now on, an insertion shares only the nodes that are added after this call."""
+        self._children.clear()
+
     def insert(self, sequence: Sequence[int], node: int = ROOT) -> list[int]:
         """Insert `sequence` after `node`, and return the node of each token."""
         return [node := self.child(node, token) for token in sequence]
@@ -70,8 +74,9 @@ class PrefixTree:
     def subtree(self, nodes: Sequence[int]) -> "PrefixTree":
         """Return a tree of `nodes`, renumbered in that order. A node's parent must come before it."""
         tree, renumbered = PrefixTree(), {ROOT: ROOT}
-        for node in nodes:
-            renumbered[node] = tree.child(renumbered[self.parents[node]], self.tokens[node])
+        for number, node in enumerate(nodes):
+            tree.append(renumbered[self.parents[node]], self.tokens[node])
+            renumbered[node] = number
         return tree
 
     def paths(self, nodes: Sequence[int]) -> list[NDArray[np.intp]]:

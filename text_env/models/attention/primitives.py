@@ -58,16 +58,19 @@ def gathered(states_GSD: Tensor, slots: Tensor) -> Tensor:
 
 
 def _kernel(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-    if not layer.cap:
+    if layer.is_plain_softmax:
         return torch.nn.functional.scaled_dot_product_attention(
             query, key, value, mask, is_causal=mask is None, scale=layer.scale
         )
-    # SDPA offers no soft cap.
-    scores = (query @ key.mT * ((layer.scale or query.shape[-1] ** -0.5) / layer.cap)).tanh() * layer.cap
+    scores = query @ key.mT * (layer.scale or query.shape[-1] ** -0.5)
+    scores = (scores / layer.cap).tanh() * layer.cap if layer.cap else scores
     if mask is None:
         mask = scores.new_full(scores.shape[-2:], -torch.inf).triu(1)
-    weights = (scores + mask).softmax(-1, dtype=torch.promote_types(scores.dtype, torch.float32))
-    return weights.to(value.dtype) @ value
+    scores = (scores + mask).to(torch.promote_types(scores.dtype, torch.float32))
+    if layer.sinks_H is not None:  # The rows are in the order of the heads, whether or not they are folded.
+        sinks = layer.sinks_H.repeat_interleave(scores.shape[:-1].numel() // len(layer.sinks_H))
+        scores = torch.cat([scores, sinks.to(scores).view(*scores.shape[:-1], 1)], -1)
+    return scores.softmax(-1)[..., : key.shape[-2]].to(value.dtype) @ value
 
 
 def _repeated(states_G1SD: Tensor, repeats: int) -> Tensor:

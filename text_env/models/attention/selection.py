@@ -46,7 +46,12 @@ class TreeAttention:
             return self._by_branches(layer, *states)
         if layer.window and layer.window < self._longest:
             return self._by_blocks(layer, *states)
-        if self._may_use_rows and not layer.cap and key_GSD.shape == value_GSD.shape and self._by_rows:
+        if (
+            self._may_use_rows
+            and layer.is_plain_softmax
+            and key_GSD.shape == value_GSD.shape
+            and self._by_rows
+        ):
             return self._by_rows(layer.scale, *states)
         return self._by_blocks(layer._replace(window=None), *states)
 

@@ -17,6 +17,7 @@ from ..attention.selection import CacheAttention
 from ..forward import passes
 from ..forward.passes import Model
 from . import cuda_graphs
+from .fixed_recurrence import FixedRecurrence
 from .tree_cache import FixedLayer, TreeLayer
 
 _ROWS_MULTIPLE = 8
@@ -38,6 +39,9 @@ class FixedPasses:
         )
         self._tokens_B, self._positions_B = self._slots_BL.new_zeros((2, rows))
         self._forward: cuda_graphs.Pass | None = None
+        self.rows = rows
+        self.recurrence: FixedRecurrence | None = None
+        """A model with recurrent layers needs this before its first pass."""
 
     def fits(self, layers: Sequence[TreeLayer], rows: int, length: int) -> bool:
         has_moved = any(
@@ -48,7 +52,7 @@ class FixedPasses:
 
     def begin(self, paths: Sequence[NDArray[np.intp]], first_slot: int, steps: int) -> None:
         """Prepare `steps` passes that continue the paths. They fill the slots from `first_slot` on."""
-        rows, spare_slot = len(paths), self._stores[0][0].shape[-2] - 1
+        rows, spare_slot = len(paths), max((keys.shape[-2] for keys, _ in self._stores), default=1) - 1
         slots_BL = np.full((len(self._slots_BL), max(map(len, paths)) + steps), spare_slot)
         positions_B = np.zeros(len(slots_BL), dtype=np.intp)
         for row, path in enumerate(paths):
@@ -63,9 +67,11 @@ class FixedPasses:
         self._tokens_B[: len(tokens)] = tokens
         if self._forward is None:
             inputs = self._model, self._stores, self._tokens_B, self._slots_BL, self._positions_B
-            self._forward = cuda_graphs.recorded(self._model, partial(_forward, *inputs))
+            self._forward = cuda_graphs.recorded(self._model, partial(_forward, *inputs, self.recurrence))
         hidden = self._forward()
         self._positions_B += 1
+        if self.recurrence:
+            self.recurrence.advance()
         return hidden[: len(tokens)]
 
 
@@ -75,8 +81,9 @@ def _forward(
     tokens_B: Tensor,
     slots_BL: Tensor,
     positions_B: Tensor,
+    recurrence: FixedRecurrence | None,
 ) -> Tensor:
     attention = CacheAttention(model, slots_BL, positions_B)
     own_slots_B = slots_BL.gather(1, positions_B[:, None])[:, 0]
     cache = Cache(layers=[FixedLayer(*store, own_slots_B) for store in stores])
-    return passes.attended_states(model, tokens_B[None], positions_B[None], cache, attention)
+    return passes.attended_states(model, tokens_B[None], positions_B[None], cache, attention, recurrence)

@@ -67,11 +67,7 @@ class TreeDecoder:
             needed = needed.union(*map(self._tree.find, keep_cached))
         unneeded = len(self._tree) - len(needed)
         if unneeded and (unneeded > len(needed) or over_budget):
-            retained = sorted(node for node in needed if node < cached)
-            self._hidden.keep(retained)
-            for layer in self._layers:
-                layer.keep(retained)
-            self._tree, cached = self._tree.subtree(sorted(needed)), len(retained)
+            cached = self._keep(sorted(needed), cached)
             paths = self._tree.insert_all(contexts)
         self._tips = [path[-1] for path in paths]
         return self._compute(cached)
@@ -105,19 +101,30 @@ class TreeDecoder:
             self._tips += list(map(tree.append, self._tips[-len(rows) :], fed))
         return list(map(list, zip(*by_step, strict=True)))
 
+    def _keep(self, nodes: list[int], cached: int) -> int:
+        """Keep only these nodes, which are in order. Return how many of them were among the `cached`."""
+        retained = [node for node in nodes if node < cached]
+        self._hidden.keep(retained)
+        for layer in self._layers:
+            layer.keep(retained)
+        self._tree = self._tree.subtree(nodes)
+        return len(retained)
+
     def _begin_fixed_passes(self, tips: list[int], steps: int) -> FixedPasses:
         paths = self._tree.paths(tips)
         shape = len(paths), max(map(len, paths)) + steps
         for layer in self._layers:
             layer.extend(len(paths) * steps)
-        if self._fixed is None or not self._fixed.fits(self._layers, *shape):
-            self._fixed = FixedPasses(self._model, self._layers, *shape)
+        all_layers = cast(list[TreeLayer], self._cache.layers)
+        if self._fixed is None or not self._fixed.fits(all_layers, *shape):
+            self._fixed = FixedPasses(self._model, all_layers, *shape)
         self._fixed.begin(paths, len(self._tree), steps)
         return self._fixed
 
     @property
     def _layers(self) -> list[TreeLayer]:
-        return cast(list[TreeLayer], self._cache.layers)
+        """The layers that have keys and values."""
+        return [layer for layer in cast(list[TreeLayer], self._cache.layers) if layer.is_initialized]
 
     @property
     def slot_bytes(self) -> int:

@@ -15,7 +15,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from ..attention.interface import Attention, block_attention
 from ..attention.prefix_tree import PrefixTree
-from ..attention.selection import attention_for
+from ..attention.selection import TreeAttention, attention_for
+from ..recurrence.mixers import recurrent_layers, with_recurrence
+from ..recurrence.tree_pass import Recurrence, States, TreeRecurrence
 from ..versions import cache_keyword
 
 Model = Any
@@ -54,13 +56,19 @@ def tree_states(
     stop: int,
     cache: Any = None,
     tree_attention: Attention | None = None,
+    states: States | None = None,
 ) -> Tensor:
     """Return the hidden states of the tree's nodes `start` to `stop`.
 
-    The keys and values of the earlier nodes are in `cache`, or else `tree_attention` supplies them.
+    The keys and values of the earlier nodes are in `cache`, or else `tree_attention` supplies them. Their
+    recurrent states are in `states`.
     """
     ids = torch.tensor([tree.tokens[start:stop]], device=model.device)
     positions = torch.tensor([tree.positions[start:stop]], device=model.device)
+    if recurrent_layers(model):
+        recurrence = TreeRecurrence(tree.parents, start, stop, model.device, states)
+        attention = tree_attention or TreeAttention(tree, start, stop, model)
+        return attended_states(model, ids, positions, cache, attention, recurrence)
     chosen = tree_attention or attention_for(model, tree, start, stop)
     if isinstance(chosen, Tensor):
         return hidden_states(model, **_inputs(ids, positions, cache), attention_mask=chosen)[0]
@@ -68,12 +76,23 @@ def tree_states(
 
 
 def attended_states(
-    model: Model, ids_1T: Tensor, positions_1T: Tensor, cache: Any, tree_attention: Attention
+    model: Model,
+    ids_1T: Tensor,
+    positions_1T: Tensor,
+    cache: Any,
+    tree_attention: Attention,
+    recurrence: Recurrence | None = None,
 ) -> Tensor:
-    """Return the hidden state of each token, with `tree_attention` in place of the model's attention."""
-    use_blocks, inputs = partial(block_attention, model), _inputs(ids_1T, positions_1T, cache)
-    with use_blocks():
-        return hidden_states(model, use_blocks, **inputs, tree_attention=tree_attention)[0]
+    """Return the hidden state of each token, with our attention and recurrence in place of the model's."""
+
+    @contextmanager
+    def replaced() -> Iterator[None]:
+        with block_attention(model), with_recurrence(model, recurrence):
+            yield
+
+    inputs = _inputs(ids_1T, positions_1T, cache)
+    with replaced():
+        return hidden_states(model, replaced, **inputs, tree_attention=tree_attention)[0]
 
 
 def _inputs(ids: Tensor, positions: Tensor, cache: Any) -> dict[str, Any]:

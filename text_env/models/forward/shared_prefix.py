@@ -4,7 +4,7 @@ The packs attend to detached keys and values of the prompt, whose gradients add 
 carries that sum through the prompt's own computation, so the gradient is that of a single large pack.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -35,15 +35,17 @@ def plan_packs(sequences: Sequence[list[int]], limit: int, pack_tokens: int) -> 
 
 
 class SharedPrefix:
-    """Runs the model on the prefix, and keeps the keys and values of each layer."""
+    """Runs the model on the prefix, and keeps each layer's keys and values, or its recurrent state."""
 
     def __init__(self, model: Model, tokens: list[int]) -> None:
         self.model, self.length = model, len(tokens)
         tree = PrefixTree()
         tree.insert(tokens)
         self._attention = TreeAttention(tree, 0, len(tree), model)
-        self._computed: dict[Any, tuple[Tensor, Tensor]] = {}
-        passes.tree_states(model, tree, 0, len(tree), tree_attention=self)
+        self._computed: dict[Any, tuple[Tensor, ...]] = {}
+        self.ends: Sequence[int] = [len(tree) - 1]
+        passes.tree_states(model, tree, 0, len(tree), tree_attention=self, states=self)
+        self.ends = []
         self._detached = {
             module: [states.detach().requires_grad_(states.requires_grad) for states in pair]
             for module, pair in self._computed.items()
@@ -54,10 +56,18 @@ class SharedPrefix:
         self._computed.setdefault(layer.module, (key_GSD, value_GSD))
         return self._attention(layer, query_HTD, key_GSD, value_GSD)
 
+    def write(self, key: Hashable, states: Tensor) -> None:
+        self._computed.setdefault(key, (states,))
+
+    def read(self, key: Hashable) -> Tensor:
+        return self._detached[key][0]
+
     def states_after(self, tree: PrefixTree) -> Tensor:
         """Return the hidden states of the later nodes of a tree whose first nodes are the prefix."""
         attention = _AfterPrefix(TreeAttention(tree, self.length, len(tree), self.model), self._detached)
-        return passes.tree_states(self.model, tree, self.length, len(tree), tree_attention=attention)
+        return passes.tree_states(
+            self.model, tree, self.length, len(tree), tree_attention=attention, states=self
+        )
 
     def backward(self) -> None:
         """Pass on the gradients that the packs have left in the keys and values. Call it once, last."""

@@ -25,7 +25,7 @@ def can_attend_by_branches(layer: Layer, query_HTD: Tensor, key_GSD: Tensor, val
     return (
         value_GSD.is_cuda
         and value_GSD.dtype.itemsize == 2
-        and not layer.cap
+        and layer.is_plain_softmax
         and width == value_GSD.shape[-1] <= _MAX_HEAD_WIDTH
         and width % 8 == 0
         and torch.backends.cuda.is_flash_attention_available()

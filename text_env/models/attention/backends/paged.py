@@ -60,8 +60,15 @@ def paged_attention(
         num_stages=2,
     )
     output_BHD = value_GSD.new_empty((rows, heads, value_width))
-    _join_parts[(rows * heads,)](
-        parts_BHPD, log_sums_BHP, output_BHD, PARTS=_PARTS, WIDTH=value_width, TILE=value_tile, num_warps=1
+    _join_parts[rows, heads](
+        parts_BHPD,
+        log_sums_BHP,
+        layer.sinks_H,
+        output_BHD,
+        PARTS=_PARTS,
+        WIDTH=value_width,
+        TILE=value_tile,
+        num_warps=1,
     )
     return output_BHD
 
@@ -148,13 +155,21 @@ def _attend_to_part(
 
 
 @triton.jit
-def _join_parts(parts, log_sums, outputs, PARTS: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr):
+def _join_parts(
+    parts, log_sums, sinks, outputs, PARTS: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr
+):
     """Average the parts of one head of one row, each weighted by its share of the softmax."""
-    index_P, column_D = tl.program_id(0) * PARTS + tl.arange(0, PARTS), tl.arange(0, TILE)
+    index = tl.program_id(0) * tl.num_programs(1) + tl.program_id(1)
+    index_P, column_D = index * PARTS + tl.arange(0, PARTS), tl.arange(0, TILE)
     log_sums_P = tl.load(log_sums + index_P)
-    weights_P = tl.exp(log_sums_P - tl.max(log_sums_P, 0))
+    largest = tl.max(log_sums_P, 0)
+    weights_P = tl.exp(log_sums_P - largest)
+    total = tl.sum(weights_P, 0)
+    if sinks is not None:
+        total += tl.exp(tl.load(sinks + tl.program_id(1)).to(tl.float32) - largest)
     parts_PD = tl.load(
         parts + index_P[:, None] * WIDTH + column_D[None, :], column_D[None, :] < WIDTH, other=0
     )
-    output_D = tl.sum(parts_PD * weights_P[:, None], 0) / tl.sum(weights_P, 0)
-    tl.store(outputs + tl.program_id(0) * WIDTH + column_D, output_D, column_D < WIDTH)
+    tl.store(
+        outputs + index * WIDTH + column_D, tl.sum(parts_PD * weights_P[:, None], 0) / total, column_D < WIDTH
+    )
