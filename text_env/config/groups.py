@@ -86,7 +86,7 @@ class ModelSettings(Group):
         "auto", "auto uses CUDA if present, else the CPU."
     )
     dtype: Literal["float32", "bfloat16", "auto"] = setting(
-        "float32", "The type of the weights. auto is bfloat16 with LoRA on a GPU that has it, else float32."
+        "auto", "The type of the weights. auto is bfloat16 with LoRA on a GPU that has it, else float32."
     )
     load_in_4bit: bool = setting(False, "Quantise the linear layers to NF4. With LoRA, this is QLoRA.")
     trust_remote_code: bool = setting(False, "Let a model run the Python code that comes with it.")
@@ -95,7 +95,9 @@ class ModelSettings(Group):
     )
     fast_path: bool = setting(True, "Compute shared prefixes once, if the model allows it.")
     cache_tokens: int | None = setting(
-        None, "The size of the KV cache in tokens. By default, what fits in 1 GB or a tenth of a GPU.", ge=1
+        None,
+        "The size of the KV cache in tokens. By default, what fits in 1 GB, or in a share of a GPU.",
+        ge=1,
     )
 
 
@@ -179,7 +181,9 @@ class RolloutSettings(Group):
     overlap_tools: bool = setting(
         False, "Keep decoding while other episodes wait for tools. Results then repeat only up to rounding."
     )
-    rollout_batch_size: int = setting(32, "The maximum number of episodes in progress at once.", ge=1)
+    rollout_batch_size: int = setting(
+        32, "The maximum number of episodes in progress at once. Training on a GPU derives it.", ge=1
+    )
     max_failures: int = setting(
         32,
         "Stop after this many time-outs, crashes or failures of a tool, a judge or an endpoint in a row.",
@@ -377,7 +381,10 @@ class StepSettings(Group):
     weight_decay: float = setting(0.0, "AdamW's weight decay. Biases and norms do not decay.", ge=0)
     max_grad_norm: float | None = setting(1.0, "Gradients are clipped to this norm.", gt=0)
     pack_tokens: int = setting(
-        1024, "The maximum number of tokens in a backward pass. It changes memory use, not results.", ge=1
+        1024,
+        "The maximum number of tokens in a backward pass. It changes memory use, not results. Training on a "
+        "GPU derives it.",
+        ge=1,
     )
     gradient_checkpointing: bool = setting(False, "Recompute activations, which saves memory and costs time.")
 

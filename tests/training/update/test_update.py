@@ -105,3 +105,43 @@ def test_a_gradient_that_is_not_finite_never_reaches_the_weights():
     with pytest.raises(TextEnvError, match="No gradient of this step was finite"):
         mixed(OBJECTIVE, [[bad]], seed=0)
     assert torch.equal(weights(mixed), weights(clean))
+
+
+def long_examples(length):
+    contexts = [Context([first, *[2] * length], [length]) for first in range(12)]
+    return [Example(context, Targets(*torch.ones(4, 1, dtype=torch.float64))) for context in contexts]
+
+
+def run_out_of_memory(update, fits):
+    """Fail late in a backward pass, when most weights have a part of their gradient already."""
+
+    def watch(_layer, inputs, output):
+        def check(_gradient):
+            if not fits(inputs[0].numel()):
+                raise torch.OutOfMemoryError
+
+        output.register_hook(check)
+
+    update.policy.model.get_input_embeddings().register_forward_hook(watch)
+
+
+@pytest.mark.parametrize(("length", "pack_tokens", "checkpoints"), [(100, 1600, False), (250, 200, True)])
+def test_running_out_of_memory_costs_a_retry_and_leaves_the_gradient_as_it_was(
+    length, pack_tokens, checkpoints
+):
+    roomy, tight = update_of(), update_of(pack_tokens=pack_tokens)
+    model = tight.policy.model
+    run_out_of_memory(tight, lambda tokens: model.is_gradient_checkpointing if checkpoints else tokens <= 400)
+    for update in roomy, tight:
+        update.backward(OBJECTIVE, long_examples(length))
+    torch.testing.assert_close(*([weight.grad for weight in u.policy.parameters()] for u in (tight, roomy)))
+    assert (tight.memory.limit(pack_tokens), model.is_gradient_checkpointing) == (
+        min(pack_tokens, 400),
+        checkpoints,
+    )
+
+
+def test_an_update_that_fits_in_no_way_names_the_length_and_the_remedies():
+    run_out_of_memory(update := update_of(), lambda _: False)
+    with pytest.raises(TextEnvError, match=r"up to 100 tokens\. Lower --max_length"):
+        update.backward(OBJECTIVE, long_examples(100))

@@ -40,6 +40,7 @@ from ..update.correction import Correction, ImportanceSampling
 from ..update.kl_penalty import KLPenalty
 from ..update.optimiser import build_optimiser
 from ..update.update import Update, UpdateOptions
+from .gpu_defaults import gpu_defaults
 from .sharding import check_can_shard, sharded_processes
 from .supplied import Supplied
 
@@ -117,6 +118,11 @@ def build_trainer(
             )
         )
     policy.value_head.requires_grad_(algorithm.needs_critic)
+    if accelerator.device.type == "cuda":
+        memory = torch.cuda.get_device_properties(accelerator.device).total_memory
+        each = processes.gather(lambda: [gpu_defaults(policy, memory)])  # All must make the same batches.
+        derived = {name: min(found[name] for found in each) for name in each[0]}
+        settings = settings.replace(**derived | settings.to_flat(exclude_unset=True))
     engine: Engine | None = (
         None if settings.vllm.enabled else LocalEngine(policy, settings.model.cache_tokens)
     )

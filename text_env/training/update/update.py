@@ -3,7 +3,8 @@
 import math
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import islice
 from typing import Any, Self
 
@@ -18,6 +19,7 @@ from ...models.distributed.processes import SINGLE_PROCESS, Processes
 from ...models.policy import Context, Policy, PolicyOutputs
 from ...models.shards import is_sharded, local
 from ...records.episode import Episode
+from .memory import MemorySaver
 from .minibatches import Example, by_episodes, by_turns, examples_of
 
 REFERENCE = "reference"
@@ -80,6 +82,7 @@ class Update:
     accelerator: Accelerator
     options: UpdateOptions
     processes: Processes = SINGLE_PROCESS
+    memory: MemorySaver = field(default_factory=MemorySaver)
 
     def __call__(
         self, objective: Objective, episodes: Sequence[Sequence[Example]], seed: int
@@ -124,7 +127,7 @@ class Update:
         if self.accelerator.scaler is not None:  # It must be initialised even in a process with no examples.
             self.accelerator.scaler.scale(torch.zeros((), device=self.accelerator.device))
         share = self.processes.share(sorted(minibatch, key=lambda example: example.context.token_ids))
-        records = self.processes.gather(lambda: self._backward_packs(objective, share, action_count))
+        records = self.processes.gather(lambda: self._backward_within_memory(objective, share, action_count))
         self.processes.sum_gradients([weight for weight in self.policy.parameters() if weight.requires_grad])
         return LossRecord.join(records)
 
@@ -151,12 +154,25 @@ class Update:
             if kind != REFERENCE and (weight := weights[name]).requires_grad:
                 self.optimizer.state[weight][kind] = tensor.to(weight.device, copy=not is_sharded(tensor))
 
+    def _backward_within_memory(
+        self, objective: Objective, examples: Sequence[Example], action_count: int
+    ) -> list[LossRecord]:
+        """If the GPU runs out of memory, start the minibatch again in a way that needs less."""
+        while True:
+            with suppress(torch.OutOfMemoryError):  # Leaving this block frees the failed pass's tensors.
+                return list(self._backward_packs(objective, examples, action_count))
+            self.policy.zero_grad()
+            longest = max((len(example.context.inputs) for example in examples), default=0)
+            self.memory.save_more(self.policy, self.options.pack_tokens, longest)
+
     def _backward_packs(
         self, objective: Objective, examples: Sequence[Example], action_count: int
     ) -> Iterator[LossRecord]:
         with self.accelerator.autocast():
             contexts = [example.context for example in examples]
-            prefix, packs = self.policy.prefix_and_packs(contexts, self.options.pack_tokens)
+            prefix, packs = self.policy.prefix_and_packs(
+                contexts, self.memory.limit(self.options.pack_tokens)
+            )
         entropy_coef = objective.entropy_coef
         for indices in packs:
             pack = [examples[index] for index in indices]

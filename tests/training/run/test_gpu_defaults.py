@@ -1,0 +1,59 @@
+"""The arithmetic of the defaults, for real shapes whose weights take no memory."""
+
+from types import SimpleNamespace
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from tests import tiny
+from text_env.engines.local import cache_bytes_per_token
+from text_env.models.policy import Policy
+from text_env.training.run import gpu_defaults as module
+
+SHAPES = {
+    "1.7B": {
+        "num_hidden_layers": 28,
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_attention_heads": 16,
+    },
+    "8B": {
+        "num_hidden_layers": 36,
+        "hidden_size": 4096,
+        "intermediate_size": 12288,
+        "num_attention_heads": 32,
+    },
+}
+
+
+def defaults_for(name, gigabytes, monkeypatch, trained=False):
+    config = AutoConfig.for_model("qwen3", num_key_value_heads=8, **SHAPES[name])
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).requires_grad_(trained)
+    monkeypatch.setattr(module, "cache_bytes_per_token", lambda _: config.num_hidden_layers * 2 * 8 * 128 * 2)
+    policy = SimpleNamespace(model=model, parameters=model.parameters, fast=True, is_sharded=False)
+    found = module.gpu_defaults(policy, gigabytes * 2**30)
+    return found["pack_tokens"], found["rollout_batch_size"], found["cache_tokens"]
+
+
+@pytest.mark.parametrize(
+    ("name", "gigabytes", "expected"),
+    [
+        ("1.7B", 80, (2**14, 128, 2**17)),
+        ("8B", 80, (4096, 128, 2**17)),
+        ("8B", 24, (256, 32, 2**13)),
+        ("8B", 8, (256, 32, 2**13)),
+    ],
+)
+def test_the_defaults_grow_with_the_memory_that_the_weights_leave(name, gigabytes, expected, monkeypatch):
+    assert defaults_for(name, gigabytes, monkeypatch) == expected
+
+
+def test_trained_weights_leave_less_room(monkeypatch):
+    assert defaults_for("8B", 80, monkeypatch, trained=True) < defaults_for("8B", 80, monkeypatch)
+
+
+@pytest.mark.parametrize(("architecture", "attention_layers"), [("llama", 2), ("qwen3_5_text", 1)])
+def test_a_token_in_the_cache_takes_its_keys_its_values_and_its_hidden_state(architecture, attention_layers):
+    assert cache_bytes_per_token(Policy(tiny.model(architecture))) == 4 * (attention_layers * 2 * 2 * 8 + 32)
