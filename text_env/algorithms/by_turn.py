@@ -31,7 +31,7 @@ class TurnPPO(PPO):
         # The critic's predictions are in the units that it was last trained in.
         trained_in = replace(self.returns) if self.returns.count else self.returns
         self.returns.update([value for group in timelines for d in group for value in d.returns()])
-        moments, estimates = RunningMoments(), []
+        moments, estimates = RunningMoments(), list[tuple[Decisions, list[float], list[float]]]()
         for group, decisions in zip(groups, timelines, strict=True):
             pairs = (self._estimate(e, d, trained_in, kl_coef) for e, d in zip(group, decisions, strict=True))
             rows, targets = zip(*pairs, strict=True)

@@ -42,13 +42,14 @@ def implied_defaults(
     defaults: dict[str, Any] = {} if scratch_notes is None else dict(FROM_SCRATCH)
     if is_by_turn and not algorithm.startswith(CUSTOM):
         is_new = scratch_notes is not None and only_decides
-        for applies, more in [
+        layers: list[tuple[Any, Mapping[str, Any]]] = [
             (True, BY_TURN),
             (algorithm == "ppo", PPO_BY_TURN),
             (algorithm == "ppo" and only_decides, PPO_AMONG_CALLS),
             (algorithm == "ppo" and is_new, PPO_FROM_SCRATCH),
             (is_new, FROM_SCRATCH_BY_TURN),
             (is_new and (scratch_notes or {}).get("contexts_repeat"), WHERE_CONTEXTS_REPEAT),
-        ]:
+        ]
+        for applies, more in layers:
             defaults |= more if applies else {}
     return defaults

@@ -90,7 +90,7 @@ class HybridDecoder(TreeDecoder):
         lasts = self._tips[-len(rows) :]
         self._states.slots.update(zip(lasts, self._last_slots, strict=False))
         self._ends.update(lasts)
-        self._held = list(zip(firsts, lasts, strict=True)) * steps
+        self._held = [pair for _ in range(steps) for pair in zip(firsts, lasts, strict=True)]
         return chosen
 
     def _begin_fixed_passes(self, tips: list[int], steps: int) -> FixedPasses:

@@ -23,8 +23,8 @@ _FOUND = WeakKeyDictionary[nn.Module, list[tuple[nn.Module, Mixer]]]()
 
 def _gated_delta_net(layer: Any, recurrence: Recurrence, input_TD: Tensor) -> Any:
     if hasattr(layer, "in_proj_qkv"):
-        parts = layer.in_proj_qkv, layer.in_proj_z, layer.in_proj_b, layer.in_proj_a
-        mixed, gate, rate_TH, step_TH = (projection(input_TD) for projection in parts)
+        projections = layer.in_proj_qkv, layer.in_proj_z, layer.in_proj_b, layer.in_proj_a
+        mixed, gate, rate_TH, step_TH = (projection(input_TD) for projection in projections)
     else:  # Qwen3-Next interleaves them by head.
         both = layer.in_proj_qkvz(input_TD[None]), layer.in_proj_ba(input_TD[None])
         *parts, gate, rate_TH, step_TH = (x[0].flatten(1) for x in layer.fix_query_key_value_ordering(*both))
@@ -89,7 +89,10 @@ def recurrent_layers(model: nn.Module) -> list[tuple[nn.Module, Mixer]]:
 @contextmanager
 def with_recurrence(model: nn.Module, recurrence: Recurrence | None) -> Iterator[None]:
     """Make the model's recurrent layers use `recurrence`, and ignore the model's cache and mask."""
-    layers = recurrent_layers(model) if recurrence else []
+    if recurrence is None:
+        yield
+        return
+    layers = recurrent_layers(model)
     previous_forwards = [vars(layer).get("forward") for layer, _ in layers]
     for layer, mixer in layers:
         vars(layer)["forward"] = partial(_forward, partial(mixer, layer, recurrence))
