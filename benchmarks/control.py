@@ -56,7 +56,7 @@ def ours(case: Case, seed: int, folder: Path, flags: list[str]) -> str:
     entries = [entry for name in run.names if name.startswith("step-") for entry in run.entries(name)]
     needed = steps_to_target(((entry.score or 0.0, entry.turns) for entry in entries), case.target)
     return (
-        f"test score {run.summary['after']['mean']:.2f} after {sum(e.turns for e in entries):,} steps and "
+        f"score {run.summary['after']['mean']:.2f} after {sum(e.turns for e in entries):,} steps and "
         f"{seconds:.0f} s; target at {needed} steps; "
         f"replay_gap {max(line['replay_gap'] for line in run.metrics):.1e}"
     )

@@ -11,7 +11,6 @@ max_length: 16384
 task_args: {turns_per_round: 12}
 
 load_in_4bit: true
-dtype: auto
 gradient_checkpointing: true
 lora_r: 16
 lora_alpha: 32

@@ -8,7 +8,6 @@ chat_template_kwargs: {enable_thinking: false}
 max_new_tokens: 256
 max_length: 4096
 
-dtype: auto
 gradient_checkpointing: true
 lora_r: 16
 lora_alpha: 32

@@ -5,7 +5,6 @@ task: reasoning_gym
 task_args: {dataset: leg_counting}
 model_name_or_path: Qwen/Qwen2.5-1.5B-Instruct
 dialect: chat
-dtype: auto
 lora_r: 16
 lora_alpha: 32
 

@@ -6,7 +6,6 @@ model_name_or_path: Qwen/Qwen2.5-1.5B-Instruct
 dialect: chat
 temperature: 0.7
 max_new_tokens: 48
-dtype: auto
 lora_r: 16
 lora_alpha: 32
 
