@@ -62,8 +62,8 @@ def _kernel(layer: Layer, query: Tensor, key: Tensor, value: Tensor, mask: Tenso
         return torch.nn.functional.scaled_dot_product_attention(
             query, key, value, mask, is_causal=mask is None, scale=layer.scale
         )
-    scores = query @ key.mT * (layer.scale or query.shape[-1] ** -0.5)
-    scores = (scores / layer.cap).tanh() * layer.cap if layer.cap else scores
+    scores, scale = query @ key.mT, layer.scale or query.shape[-1] ** -0.5
+    scores = (scores * (scale / layer.cap)).tanh() * layer.cap if layer.cap else scores * scale
     if mask is None:
         mask = scores.new_full(scores.shape[-2:], -torch.inf).triu(1)
     scores = (scores + mask).to(torch.promote_types(scores.dtype, torch.float32))

@@ -13,13 +13,12 @@ import numpy as np
 from torch import Tensor
 
 from ..attention.prefix_tree import ROOT, common_prefix_length
-from ..forward import passes
 from ..forward.head import Head
 from ..recurrence.chains import earlier_nodes
 from .fixed_passes import FixedPasses
 from .fixed_recurrence import FixedRecurrence
-from .state_cache import StateCache
-from .tree_decoder import TreeDecoder, prefill_tokens
+from .state_cache import PassStates, StateCache
+from .tree_decoder import TreeDecoder
 
 _MIN_SHARED_TOKENS = 32  # A shared prefix keeps a state of its own if that saves at least this many tokens.
 
@@ -30,9 +29,8 @@ class HybridDecoder(TreeDecoder):
         self._states = StateCache(self._model.device)
         self._ends = Counter[int]()  # For each node, how many contexts end there.
         self._shared: set[int] = set()
-        self._held: list[
-            tuple[int, ...]
-        ] = []  # For each output, the ends that its row lets go if it goes on.
+        # For each output, these are the ends that its row lets go if it goes on.
+        self._held: list[tuple[int, ...]] = []
         self._last_slots: list[int] = []  # The slots that the last of the fixed passes writes.
 
     def known_length(self, context: list[int]) -> int:
@@ -133,17 +131,11 @@ class HybridDecoder(TreeDecoder):
         ancestors: list[int] = np.unique(np.concatenate(self._tree.paths(nodes))).tolist()
         return ancestors
 
-    def _compute(self, cached: int) -> tuple[None, Tensor]:
-        tree, pass_tokens = self._tree, prefill_tokens(self._model)
-        for start in range(cached, len(tree), pass_tokens):
-            stop = min(start + pass_tokens, len(tree))
-            kept = {*self._ends, *self._shared, *tree.parents[stop:]}
-            ends = sorted(node for node in kept if start <= node < stop)
-            states = self._states.for_pass(earlier_nodes(tree.parents, start, stop), ends, kept)
-            self._hidden.append(
-                passes.tree_states(self._model, tree, start, stop, self._cache, states=states)
-            )
-        return None, self._hidden.tensor[self._tips]
+    def _states_for(self, start: int, stop: int) -> PassStates:
+        parents = self._tree.parents
+        kept = {*self._ends, *self._shared, *parents[stop:]}
+        ends = sorted(node for node in kept if start <= node < stop)
+        return self._states.for_pass(earlier_nodes(parents, start, stop), ends, kept)
 
 
 def _begins(context: list[int], prefix: list[int]) -> bool:

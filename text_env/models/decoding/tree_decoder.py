@@ -19,6 +19,7 @@ from ..attention.prefix_tree import PrefixTree
 from ..forward import passes
 from ..forward.head import Head
 from ..forward.passes import Model
+from ..recurrence.tree_pass import States
 from .fixed_passes import FixedPasses
 from .tree_cache import GrowingTensor, TreeLayer
 
@@ -136,5 +137,11 @@ class TreeDecoder:
         pass_tokens = prefill_tokens(self._model)
         for start in range(cached, len(self._tree), pass_tokens):
             stop = min(start + pass_tokens, len(self._tree))
-            self._hidden.append(passes.tree_states(self._model, self._tree, start, stop, self._cache))
+            states = self._states_for(start, stop)
+            hidden = passes.tree_states(self._model, self._tree, start, stop, self._cache, states=states)
+            self._hidden.append(hidden)
         return None, self._hidden.tensor[self._tips]
+
+    def _states_for(self, start: int, stop: int) -> States | None:
+        """Return the recurrent states of a pass over these nodes, if the model has any."""
+        return None

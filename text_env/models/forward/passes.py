@@ -16,6 +16,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from ..attention.interface import Attention, block_attention
 from ..attention.prefix_tree import PrefixTree
 from ..attention.selection import TreeAttention, attention_for
+from ..patching import replaced_forwards
 from ..recurrence.mixers import recurrent_layers, with_recurrence
 from ..recurrence.tree_pass import Recurrence, States, TreeRecurrence
 from ..versions import cache_keyword
@@ -117,29 +118,17 @@ def log_probabilities(logits: Tensor, temperature: float) -> Tensor:
     return (logits if temperature == 1 else logits / temperature).log_softmax(-1)
 
 
-@contextmanager
-def _checkpointed(model: Model, recompute_context: _ContextFactory) -> Iterator[None]:
+def _checkpointed(model: Model, recompute_context: _ContextFactory) -> AbstractContextManager[None]:
     """Apply gradient checkpointing in eval mode.
 
     transformers applies it only in training mode, which would also turn dropout on.
     """
     modules = model.modules() if torch.is_grad_enabled() else ()
     layers = [m for m in modules if isinstance(m, GradientCheckpointingLayer) and m.gradient_checkpointing]
-    # accelerate's hooks set `forward` on the instance, and it must be restored afterwards.
-    previous_forwards = [vars(layer).get("forward") for layer in layers]
-    for layer in layers:
-        vars(layer)["forward"] = partial(
-            checkpoint,
-            layer.forward,
-            use_reentrant=False,
-            context_fn=lambda: (nullcontext(), recompute_context()),
-        )
-    try:
-        yield
-    finally:
-        for layer, forward in zip(layers, previous_forwards, strict=True):
-            del vars(layer)["forward"]
-            vars(layer).update({"forward": forward} if forward else {})
+    recomputed = partial(
+        checkpoint, use_reentrant=False, context_fn=lambda: (nullcontext(), recompute_context())
+    )
+    return replaced_forwards({layer: partial(recomputed, layer.forward) for layer in layers})
 
 
 def _forward(

@@ -4,8 +4,8 @@ A decoding pass on a GPU spends most of its time launching small kernels.
 """
 
 import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -13,24 +13,20 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, nn
 
+from ..patching import replaced_forwards
+
 _EPSILONS = WeakKeyDictionary[nn.Module, float | None]()
 
 
-@contextmanager
-def fused_norms(model: nn.Module) -> Iterator[None]:
-    patched = []
-    try:
-        for module in model.modules():
-            if type(module).__name__.endswith("RMSNorm") and "forward" not in vars(module):
-                if module not in _EPSILONS:
-                    _EPSILONS[module] = _epsilon_if_plain(module)
-                if (epsilon := _EPSILONS[module]) is not None:
-                    patched.append(module)
-                    vars(module)["forward"] = partial(_forward, module.forward, module, epsilon)
-        yield
-    finally:
-        for module in patched:
-            vars(module).pop("forward", None)
+def fused_norms(model: nn.Module) -> AbstractContextManager[None]:
+    forwards = {}
+    for module in model.modules():
+        if type(module).__name__.endswith("RMSNorm") and "forward" not in vars(module):
+            if module not in _EPSILONS:
+                _EPSILONS[module] = _epsilon_if_plain(module)
+            if (epsilon := _EPSILONS[module]) is not None:
+                forwards[module] = partial(_forward, module.forward, module, epsilon)
+    return replaced_forwards(forwards)
 
 
 @torch.no_grad()

@@ -4,7 +4,7 @@ oneDNN would otherwise reorder each weight at every token. A LoRA adapter is mer
 """
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from ..forward.passes import Model
+from ..patching import replaced_forwards
 from . import onednn
 from .lora_layer import plain_adapter
 
@@ -40,20 +41,14 @@ def is_worthwhile(model: Model) -> bool:
     )
 
 
-@contextmanager
-def fused(model: Model) -> Iterator[None]:
+def fused(model: Model) -> AbstractContextManager[None]:
     """Use fused weights inside the `with` block. The model's weights must not change during it."""
-    patched = []
-    try:
-        for layer in _linear_layers(model):
-            if "forward" not in vars(layer) and (weights := _merged_weights(layer)):
-                packed = torch.ops.mkldnn._reorder_linear_weight(weights[0].contiguous(), _ROWS_HINT)
-                patched.append(layer)
-                vars(layer)["forward"] = partial(_forward, layer.forward, packed, weights[1])
-        yield
-    finally:
-        for layer in patched:
-            vars(layer).pop("forward", None)
+    forwards = {}
+    for layer in _linear_layers(model):
+        if "forward" not in vars(layer) and (weights := _merged_weights(layer)):
+            packed = torch.ops.mkldnn._reorder_linear_weight(weights[0].contiguous(), _ROWS_HINT)
+            forwards[layer] = partial(_forward, layer.forward, packed, weights[1])
+    return replaced_forwards(forwards)
 
 
 def _linear_layers(module: nn.Module) -> Iterator[nn.Module]:

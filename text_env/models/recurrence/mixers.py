@@ -4,8 +4,8 @@ A layer is recognised by the names of its weights. The probe in `path.py` then c
 model's own. In tensor names, T is the tokens, D the model's width and H the heads.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import silu, softplus
 
+from ..patching import replaced_forwards
 from .rules import gated_delta_rule, state_space_rule
 from .tree_pass import Recurrence
 
@@ -86,22 +87,12 @@ def recurrent_layers(model: nn.Module) -> list[tuple[nn.Module, Mixer]]:
     return _FOUND[model]
 
 
-@contextmanager
-def with_recurrence(model: nn.Module, recurrence: Recurrence | None) -> Iterator[None]:
+def with_recurrence(model: nn.Module, recurrence: Recurrence | None) -> AbstractContextManager[None]:
     """Make the model's recurrent layers use `recurrence`, and ignore the model's cache and mask."""
     if recurrence is None:
-        yield
-        return
-    layers = recurrent_layers(model)
-    previous_forwards = [vars(layer).get("forward") for layer, _ in layers]
-    for layer, mixer in layers:
-        vars(layer)["forward"] = partial(_forward, partial(mixer, layer, recurrence))
-    try:
-        yield
-    finally:
-        for (layer, _), forward in zip(layers, previous_forwards, strict=True):
-            del vars(layer)["forward"]
-            vars(layer).update({"forward": forward} if forward else {})
+        return nullcontext()
+    mixes = {layer: partial(mixer, layer, recurrence) for layer, mixer in recurrent_layers(model)}
+    return replaced_forwards({layer: partial(_forward, mix) for layer, mix in mixes.items()})
 
 
 def _forward(mix: Callable[[Tensor], Tensor], hidden_states: Tensor, *_: Any, **__: Any) -> Tensor:

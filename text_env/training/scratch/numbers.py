@@ -21,8 +21,8 @@ def embed_quantities(model: LlamaForCausalLM, tokens: dict[str, int]) -> None:
     The model then writes a number by sampling near an estimate, and a reward for one number also moves its
     neighbours. The rows are large and the final norm is small, so that training keeps them smooth.
     """
-    ids = [index for token, index in tokens.items() if token.isascii() and token.isdigit()]
-    sizes_N = torch.tensor([float(token) for token in tokens if token.isascii() and token.isdigit()])
+    sizes = {index: float(token) for token, index in tokens.items() if token.isascii() and token.isdigit()}
+    ids, sizes_N = list(sizes), torch.tensor(list(sizes.values()))
     frequencies_F = torch.linspace(*_FREQUENCIES)
     amplitudes_F = (frequencies_F * frequencies_F.reciprocal().sum()).rsqrt()
     angles_NF = (sizes_N[:, None] + _SMALL_QUANTITY).log() * frequencies_F
