@@ -36,6 +36,7 @@ benchmark: .venv/installed-for-tests .venv-trl/installed
 	$(BIN)/python -m benchmarks.speed --trl_python $(TRL_PYTHON) $(ARGS)
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.hybrid
+	$(BIN)/python -m benchmarks.kernel_count
 	$(BIN)/python -m benchmarks.sharding
 	$(BIN)/python -m benchmarks.turn_cost
 	$(BIN)/python -m benchmarks.control

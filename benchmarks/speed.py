@@ -20,7 +20,7 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from text_env.models.kernels import onednn
-from text_env.models.machine import usable_cores
+from text_env.models.threads import usable_cores
 
 from .workloads import SMOL, WORKLOADS, job_for
 

@@ -87,6 +87,8 @@ __all__ = sorted(_MODULES)
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    if name in ("train", "evaluate", "check", "load_agent"):
+        import_module(".models.threads", __name__).choose_wait_policy()
     return getattr(import_module(f".{_MODULES[name]}", __name__), name)
 
 

@@ -1,4 +1,4 @@
-"""Trains random models of 1B and 8B parameters on a GPU, checks the runs, and times them against a baseline.
+"""Trains random models of up to 8B parameters on a GPU, checks the runs, and times them against trl.
 
 Without a GPU, it runs the same checks on a tiny model. The exit status is 1 if any check fails.
 """
@@ -19,7 +19,7 @@ from .results import Result
 from .worker import Worker, WorkerError
 
 _MODULE = "benchmarks.gpu_check.checks"
-NAMES = ["families", *CHECKS]
+NAMES = ["families", "learning", *CHECKS]
 # Training needs these. The other dependencies serve commands and dialects that no check uses.
 _NEEDED = ("torch", "transformers", "accelerate", "peft", "pydantic", "docstring_parser", "rich", "psutil")
 
@@ -28,7 +28,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu_check", description=__doc__)
     parser.add_argument("--checks", nargs="+", choices=NAMES, default=NAMES, help="Run only these.")
     parser.add_argument("--tiny", action="store_true", help="Use the tiny model even on a GPU.")
-    parser.add_argument("--timeout", type=float, default=180, help="The time limit of a check, in seconds.")
+    parser.add_argument("--timeout", type=float, default=300, help="The time limit of a check, in seconds.")
     arguments = parser.parse_args(argv)
     if missing := [name for name in _NEEDED if find_spec(name) is None]:
         print(f"{sys.executable} lacks {', '.join(missing)}. Install the dependencies with")
@@ -56,7 +56,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                     check = CHECKS[name].at_tiny_size() if is_tiny else CHECKS[name]
                     result = worker.call(f"{_MODULE}:run_check", check, device, Path(folder))
                 else:
-                    result = worker.call("benchmarks.gpu_check.families:run_check", device)
+                    result = worker.call(f"benchmarks.gpu_check.{name}:run_check", device)
             except WorkerError as error:
                 result = Result(failures=[str(error)])
             if result.has_raised:

@@ -15,7 +15,7 @@ from peft import PeftModel
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.utils.rnn import pad_sequence
-from transformers import AutoModelForCausalLM, BitsAndBytesConfig
+from transformers import AutoModelForCausalLM
 
 from text_env import Episode
 
@@ -34,18 +34,9 @@ class Baseline:
     """The model in `folder`, with the LoRA adapter of one of the run's checkpoints."""
 
     def __init__(self, check: Check, folder: Path, adapter: Path, device: str) -> None:
-        self._size, self._device = check.size, device
-        options: dict[str, Any] = {"dtype": getattr(torch, check.dtype), "device_map": {"": device}}
-        if check.in_4bit:
-            options["quantization_config"] = BitsAndBytesConfig(
-                load_in_4bit=True,
-                bnb_4bit_quant_type="nf4",
-                bnb_4bit_use_double_quant=True,
-                bnb_4bit_compute_dtype=options["dtype"],
-            )
-        base = AutoModelForCausalLM.from_pretrained(folder, **options)
-        # The model has no dropout. In eval mode, bitsandbytes may repack it for inference on a CPU.
-        self._model: Any = PeftModel.from_pretrained(base, adapter, is_trainable=True).train()
+        self._work, self._device = check.work, device
+        base = AutoModelForCausalLM.from_pretrained(folder, dtype=check.dtype, device_map={"": device})
+        self._model: Any = PeftModel.from_pretrained(base, adapter, is_trainable=True)
         self._weights = [weight for weight in self._model.parameters() if weight.requires_grad]
         self._optimizer = torch.optim.Adam(self._weights, lr=LEARNING_RATE, fused=True)
 
@@ -141,7 +132,7 @@ class Baseline:
         return _chosen(logits, ids[:, columns])
 
     def _micro_batches(self, ids: Tensor) -> list[slice]:
-        count = max(self._size.pack_tokens // ids.shape[1], 1)
+        count = max(self._work.micro_batch_tokens // ids.shape[1], 1)
         return [slice(start, start + count) for start in range(0, len(ids), count)]
 
     def _padded(self, rows: Sequence[Sequence[int]]) -> tuple[Tensor, Tensor]:

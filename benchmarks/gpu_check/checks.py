@@ -6,8 +6,10 @@ import math
 import shutil
 import tempfile
 import traceback
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +23,8 @@ from text_env.runs.entries import step_name
 from text_env.training.run.checkpoints import VALUE_HEAD_FILE
 
 from .baseline import Baseline, without_cudnn_attention
-from .plan import LEARNING_RATE, STEPS, TURNS, Check
+from .floor import compared_with_floor
+from .plan import GROUP, LEARNING_RATE, STEPS, Check
 from .results import Result, Speed
 from .workload import saved_model, task_of
 
@@ -31,6 +34,9 @@ GAP_LIMITS = {"bfloat16": 0.4, "float32": 2e-3}
 GRADIENT_LIMITS = {"bfloat16": 0.1, "float32": 1e-3}
 # This is a share of the last step's change in the weights. A GPU's backward pass does not repeat exactly.
 RESUME_LIMIT = 0.2
+# Rounding can send a token to other experts, so only the mean gap of such a model has a limit.
+MEAN_GAP_LIMIT = 0.1
+_CUDA_BYTES = 2**29  # This is what CUDA takes of a card, beside torch's allocations.
 
 
 def describe_machine() -> tuple[str, str]:
@@ -47,17 +53,15 @@ def run_check(check: Check, device: str, folder: Path) -> Result:
     """`folder` keeps the models from check to check. An exception becomes a failure."""
     result = Result()
     try:
-        model = saved_model(check.size, device, folder)
+        model = saved_model(check.shape, device, folder)
         with tempfile.TemporaryDirectory(dir=folder) as scratch:
-            held = _reset_peak_memory(device)
-            run = _train(check, device, result, model_name_or_path=model, output_dir=Path(scratch, "run"))
-            speed = _speed(run)
-            result.lines.append(f"text-env: {speed.describe(_peak_memory(device) - held)}")
+            held, output_dir = _reset_peak_memory(device), Path(scratch, "run")
+            with _memory_capped(check.gigabytes if device == "cuda" else None):
+                run = _train(check, device, result, model_name_or_path=model, output_dir=output_dir)
+            result.lines.append(f"text-env: {_speed(run).describe(_peak_memory(device) - held)}")
             _inspect(run, check, result)
-            if check.resumes:
-                _compare_with_resumed(run, check, device, result)
-            else:
-                _compare_with_baseline(run, check, device, model, result)
+            for name in check.against:
+                _COMPARISONS[name](run, check, device, model, result)
     except TextEnvError as error:
         result.failures.append(str(error))
     except Exception:
@@ -66,31 +70,41 @@ def run_check(check: Check, device: str, folder: Path) -> Result:
     return result
 
 
+@contextmanager
+def _memory_capped(gigabytes: int | None) -> Iterator[None]:
+    if gigabytes is None:
+        yield
+        return
+    total = torch.cuda.get_device_properties().total_memory
+    torch.cuda.set_per_process_memory_fraction(min((gigabytes * 2**30 - _CUDA_BYTES) / total, 1.0))
+    try:
+        yield
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+
+
 def _train(check: Check, device: str, result: Result, **where: Any) -> Run:
-    size = check.size
+    work, fast_path = check.work, check.settings.get("fast_path", True)
     settings: dict[str, Any] = {
         "device": device,
         "algorithm": check.algorithm,
         "dtype": check.dtype,
-        "load_in_4bit": check.in_4bit,
-        "fast_path": check.fast_path,
         "use_peft": True,
         "max_steps": STEPS,
-        "max_turns": TURNS,
-        "max_new_tokens": size.turn_length,
-        "batch_size": size.episodes,
-        "mini_batch_size": size.episodes,  # The gradient check needs a checkpoint after exactly one update.
+        "max_turns": work.turns,
+        "max_new_tokens": work.turn_length,
+        "batch_size": work.episodes,
+        "mini_batch_size": work.episodes,  # The gradient check needs a checkpoint after exactly one update.
         "save_steps": 1,
         "learning_rate": LEARNING_RATE,
-        "pack_tokens": size.pack_tokens,
         "eval_episodes": 0,
         "num_threads": None if device == "cuda" else 1,  # More threads only slow a tiny model down.
-    }
+    } | ({"num_generations": GROUP} if check.algorithm == "grpo" else {})
     with redirect_stdout(io.StringIO()) as output:
-        run: Run = train(task_of(size), **settings, **check.settings, **where)
+        run: Run = train(task_of(check.shape, work), **settings, **check.settings, **where)
     text = " ".join(output.getvalue().split())
-    path = "fast path" if check.fast_path else "padded path"
-    if path not in text or (check.fast_path and "padded path" in text):
+    path = "fast path" if fast_path else "padded path"
+    if path not in text or (fast_path and "padded path" in text):
         result.failures.append(f"The run did not take the {path}. It printed:\n{output.getvalue()}")
     return run
 
@@ -108,8 +122,11 @@ def _inspect(run: Run, check: Check, result: Result) -> None:
         norm, step = line.get("grad_norm"), line["step"]  # A run reads a number that is not finite as None.
         result.require(norm, f"The gradient norm of step {step} is {norm}.")
         result.require(not line.get("skipped_updates"), f"A gradient of step {step} was not finite.")
-    gaps = [math.inf if line["replay_gap"] is None else line["replay_gap"] for line in metrics]
-    result.require_at_most("replay_gap", max(gaps), GAP_LIMITS[check.dtype])
+    has_experts = "num_experts" in check.shape.options
+    gap, limit = (
+        ("replay_gap/mean", MEAN_GAP_LIMIT) if has_experts else ("replay_gap", GAP_LIMITS[check.dtype])
+    )
+    result.require_at_most(gap, max(math.inf if line[gap] is None else line[gap] for line in metrics), limit)
 
     weights = _weights(run.final)
     result.require(all(w.isfinite().all() for w in weights.values()), "Some trained weights are not finite.")
@@ -119,29 +136,41 @@ def _inspect(run: Run, check: Check, result: Result) -> None:
     result.require(not unmoved, f"{len(unmoved)} of {len(from_zero)} weights did not move: {unmoved[:3]}")
 
 
-def _compare_with_baseline(run: Run, check: Check, device: str, model: Path, result: Result) -> None:
+def _compare_with_plain(run: Run, check: Check, device: str, model: Path, result: Result) -> None:
+    """`replay_gap` cannot show a fault that the rollout and the update share, but a plain model can."""
+    _reset_peak_memory(device)
+    with without_cudnn_attention():
+        baseline = Baseline(check, model, run.checkpoint(1), device)
+        gap, share = baseline.largest_gap(_episodes(run, 2)), baseline.share_not_followed(_episodes(run, 1))
+    result.require_at_most("gap to a plain forward pass", gap, GAP_LIMITS[check.dtype])
+    result.require_at_most("share of the plain gradient not followed", share, GRADIENT_LIMITS[check.dtype])
+
+
+def _compare_with_generate(run: Run, check: Check, device: str, model: Path, result: Result) -> None:
     held = _reset_peak_memory(device)
     with without_cudnn_attention():
         baseline = Baseline(check, model, run.checkpoint(1), device)
-        # `replay_gap` cannot show a fault that the rollout and the update share, but a plain model can.
-        gap = baseline.largest_gap(_episodes(run, 2))
-        result.require_at_most("gap to a plain forward pass", gap, GAP_LIMITS[check.dtype])
-        share = baseline.share_not_followed(_episodes(run, 1))
-        result.require_at_most(
-            "share of the plain gradient not followed", share, GRADIENT_LIMITS[check.dtype]
-        )
         *_, speed = [baseline.step(_episodes(run, step)) for step in range(1, STEPS + 1)]
-    ours = _speed(run)
-    result.require(
-        ours.tokens == speed.tokens, f"The baseline wrote {speed.tokens} tokens, not {ours.tokens}."
-    )
-    result.lines[1:1] = [
-        f"baseline: {speed.describe(_peak_memory(device) - held)}",
-        f"ratio: {speed.seconds / ours.seconds:.2f} times as fast as the baseline",
-    ]
+    result.compare("generate", _speed(run), speed, _peak_memory(device) - held)
 
 
-def _compare_with_resumed(run: Run, check: Check, device: str, result: Result) -> None:
+def _compare_with_trl(run: Run, check: Check, device: str, model: Path, result: Result) -> None:
+    if not (find_spec("trl") and find_spec("datasets")):
+        result.lines.append("trl was not measured. It needs: pip install trl==1.20.0")
+        return
+    from .peer import trl_speed
+
+    for name, continuous in ("trl with generate", False), ("trl with continuous batching", True):
+        held = _reset_peak_memory(device)
+        speed = trl_speed(check, model, run.checkpoint(1), _episodes(run, STEPS), device, continuous)
+        result.compare(name, _speed(run), speed, _peak_memory(device) - held)
+
+
+def _compare_with_floor(run: Run, check: Check, device: str, _: Path, result: Result) -> None:
+    result.lines += compared_with_floor(_speed(run), check.shape, check.work, _episodes(run, STEPS), device)
+
+
+def _compare_with_resumed(run: Run, check: Check, device: str, _: Path, result: Result) -> None:
     """Take the last step again, in a copy of the run that looks as if it was killed during that step.
 
     Two separate runs could not be compared on a GPU: once their weights differ by rounding, they sample
@@ -162,6 +191,15 @@ def _compare_with_resumed(run: Run, check: Check, device: str, result: Result) -
             for other in (again, before)
         )
         result.require_at_most(f"relative error of the resumed {part}", float(error / change), RESUME_LIMIT)
+
+
+_COMPARISONS: dict[str, Callable[[Run, Check, str, Path, Result], None]] = {
+    "plain": _compare_with_plain,
+    "generate": _compare_with_generate,
+    "trl": _compare_with_trl,
+    "floor": _compare_with_floor,
+    "resumed": _compare_with_resumed,
+}
 
 
 def _episodes(run: Run, step: int) -> list[Episode]:

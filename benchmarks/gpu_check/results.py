@@ -40,6 +40,11 @@ class Result:
         self.lines.append(f"{name}: {value:.2g} (limit {limit:.2g})")
         self.require(value <= limit, f"The {name} is over its limit.")
 
+    def compare(self, name: str, ours: Speed, theirs: Speed, peak_bytes: int) -> None:
+        self.require(ours.tokens == theirs.tokens, f"{name} wrote {theirs.tokens} tokens, not {ours.tokens}.")
+        ratio = theirs.seconds / ours.seconds
+        self.lines.append(f"{name}: {theirs.describe(peak_bytes)}. text-env is {ratio:.2f} times as fast.")
+
     @property
     def status(self) -> str:
         return "FAILED" if self.failures else "passed"

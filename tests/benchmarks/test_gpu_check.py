@@ -12,7 +12,7 @@ import pytest
 import torch
 from peft.tuners.lora import LoraLayer
 
-from benchmarks.gpu_check import __main__ as command, families
+from benchmarks.gpu_check import __main__ as command, families, learning
 from benchmarks.gpu_check.checks import run_check
 from benchmarks.gpu_check.plan import CHECKS
 from benchmarks.gpu_check.results import Result
@@ -38,7 +38,14 @@ def test_every_check_passes_with_a_given_python_and_no_downloads(tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert re.findall(r"^(\S+) \(tiny\): passed", done.stdout, re.M) == command.NAMES
     assert len(re.findall(r"text-env: [\d,]+ tokens/s .* peak memory [\d.]+ GB", done.stdout)) == len(CHECKS)
-    assert done.stdout.count("times as fast") == sum(not check.resumes for check in CHECKS.values())
+    against = [name for check in CHECKS.values() for name in check.against]
+    assert done.stdout.count("times as fast") == against.count("generate") + 2 * against.count("trl")
+    assert done.stdout.count("times the floor") == against.count("floor")
+
+
+@pytest.mark.long
+def test_a_model_that_does_not_learn_fails_the_learning_check():
+    assert learning.run_check("cpu", learning_rate=1e-9).status == "FAILED"
 
 
 def after(patch, owner, name, change):
@@ -90,12 +97,12 @@ def fall_back_to_the_padded_path(patch):
 @pytest.mark.parametrize(
     ("fault", "name", "failure"),
     [
-        (shift_sampled_logprobs, "1b-grpo", "replay_gap"),
-        (load_other_weights, "1b-grpo", "gap to a plain forward pass"),
-        (scramble_one_gradient, "1b-grpo", "gradient not followed"),
-        (freeze_the_critic, "1b-ppo", "weights did not move"),
-        (forget_the_optimiser, "1b-resume", "resumed adapter"),
-        (fall_back_to_the_padded_path, "1b-grpo", "did not take the fast path"),
+        (shift_sampled_logprobs, "1.7b-ppo-float32", "replay_gap"),
+        (load_other_weights, "1.7b-ppo-float32", "gap to a plain forward pass"),
+        (scramble_one_gradient, "1.7b-ppo-float32", "gradient not followed"),
+        (freeze_the_critic, "1.7b-ppo-float32", "weights did not move"),
+        (forget_the_optimiser, "1.7b-resume", "resumed adapter"),
+        (fall_back_to_the_padded_path, "1.7b-ppo-float32", "did not take the fast path"),
     ],
 )
 def test_a_fault_in_training_fails_the_check_that_looks_for_it(fault, name, failure, monkeypatch, tmp_path):
@@ -118,11 +125,11 @@ def test_a_failed_check_sets_the_exit_status_and_later_checks_still_run(monkeypa
             return "cuda", "A GPU"
         if arguments[0].algorithm == "grpo":
             raise WorkerError("Its process ended.")
-        return Result(lines=[arguments[0].size.name])
+        return Result(lines=[arguments[0].shape.name])
 
     monkeypatch.setattr(Worker, "call", call)
-    assert command.main(["--checks", "1b-grpo", "8b-ppo"]) == 1
-    assert re.search(r"1b-grpo: FAILED.*ended.*8b-ppo: passed.* 8B\n", capsys.readouterr().out, re.S)
+    assert command.main(["--checks", "8b", "1.7b-resume"]) == 1
+    assert re.search(r"8b: FAILED.*ended.*1.7b-resume: passed.* 1.7B\n", capsys.readouterr().out, re.S)
 
 
 def test_missing_libraries_are_named_together(monkeypatch, capsys):

@@ -46,3 +46,15 @@ def test_nan_logits_are_an_error(params):
     assert 0 <= tokens.item() < 5  # The token may be fed to the model before the host sees it.
     with pytest.raises(TextEnvError, match="not finite"):
         require_finite(logprobs.tolist())
+
+
+@pytest.mark.parametrize("vocabulary", [4096, 5001])
+def test_a_large_vocabulary_draws_the_tokens_of_one_cumulative_sum(vocabulary):
+    logits = 5 * torch.randn(vocabulary, generator=torch.Generator().manual_seed(0))
+    logits[:200] = logits[-3:] = -torch.inf
+    uniforms = torch.cat([GRID[::20], torch.tensor([0, 1 - 2**-53], dtype=torch.float64)])
+    tokens, logprobs = sample_tokens(logits.expand(len(uniforms), -1), uniforms, SamplingParams())
+    cumulative = logits.double().softmax(0).cumsum(0)
+    assert tokens[:-1].equal(torch.searchsorted(cumulative, uniforms[:-1], right=True))
+    assert logprobs.isfinite().all()
+    assert sample_tokens(logits[None] * torch.nan, GRID[:1], SamplingParams())[0] < vocabulary

@@ -83,7 +83,7 @@ def test_sampling_and_the_update_match_the_eager_model_past_its_window(family, f
     trained = policy(contexts, 1).logprobs
     torch.testing.assert_close((sampled, trained), (expected, expected), atol=2e-4, rtol=0)
     if fast_path:  # This is how a GPU decodes.
-        engine.speculative, engine.run_ahead_steps, engine.fuse_norms = False, 4, True
+        engine.speculative, engine.run_ahead_steps, engine.policy.fuses_norms = False, 4, True
         ahead = engine.generate([generation.request for generation in generations])
         sampled = torch.tensor([logprob for generation in ahead for logprob in generation.logprobs])
         torch.testing.assert_close(sampled, expected, atol=2e-4, rtol=0)

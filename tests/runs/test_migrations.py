@@ -14,6 +14,8 @@ def test_an_early_config_is_read_as_this_release_would_store_it_and_is_not_rewri
         "kl_on_equal_groups": False,
         "constrain": "off",
         "critic_hidden_size": 0,
+        "bf16_gradients": False,
+        "torch_compile": False,
         "episodes_per_problem": 1,
         **dict.fromkeys(["history", "turn_gamma", "turn_lam", "batch_turns", "mini_batch_turns"]),
         "split_version": 1,

@@ -10,6 +10,7 @@ from importlib.metadata import EntryPoints, entry_points, version
 
 from ..errors import Terminated, TextEnvError, unknown
 from ..models.distributed.processes import launched
+from ..models.threads import choose_wait_policy
 
 _COMMANDS = {
     "train": "Train a model on a task with PPO or GRPO.",
@@ -43,6 +44,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         elif command != "train" and launched() > 1:
             raise TextEnvError("Only train runs in several processes. Start this command without a launcher.")
         elif command in _COMMANDS:
+            choose_wait_policy()
             return import_module(f".{command}", __package__).run(rest, _COMMANDS[command]) or 0
         elif command in (plug_ins := _plug_ins()).names:
             plug_ins[command].load()(rest)

@@ -386,7 +386,15 @@ class StepSettings(Group):
         "GPU derives it.",
         ge=1,
     )
-    gradient_checkpointing: bool = setting(False, "Recompute activations, which saves memory and costs time.")
+    gradient_checkpointing: bool = setting(
+        False, "Recompute activations, which saves memory and costs time. Training on a GPU derives it."
+    )
+    torch_compile: bool = setting(
+        False, "Compile the decoding passes on a GPU. By default, a run does so if it is long enough to gain."
+    )
+    bf16_gradients: bool = setting(
+        True, "On a CPU that has bfloat16, the backward pass of a float32 model multiplies in bfloat16."
+    )
 
 
 class VLLMSettings(Group):

@@ -12,7 +12,7 @@ from ..models.attention.interface import supports_block_attention
 from ..models.decoding.padded_decoder import PaddedDecoder, RestartingDecoder
 from ..models.decoding.tree_decoder import TreeDecoder, prefill_tokens
 from ..models.kernels import fused_weights
-from ..models.kernels.fused_norms import fused_norms
+from ..models.kernels.fused_layers import FusedLayers
 from ..models.kernels.lora_layer import adapters_cast_once
 from ..models.path import padded_decoder, tree_decoder
 from ..models.policy import Policy
@@ -32,7 +32,9 @@ _Decoder = TreeDecoder | PaddedDecoder | RestartingDecoder
 class LocalEngine(Engine):
     """Generates with a policy's own weights. `cache_tokens` bounds the KV cache; None sizes it by memory."""
 
-    def __init__(self, policy: Policy, cache_tokens: int | None = _MIN_CACHE_TOKENS) -> None:
+    def __init__(
+        self, policy: Policy, cache_tokens: int | None = _MIN_CACHE_TOKENS, compiles: bool = False
+    ) -> None:
         self.policy = policy
         self.context_window = policy.window
         self.cache_tokens = cache_tokens or _default_cache_tokens(policy)
@@ -42,7 +44,7 @@ class LocalEngine(Engine):
         # A sharded layer has its weights only during a pass, so nothing can be prepared from them.
         can_fuse, is_accelerator = policy.fast and not policy.is_sharded, policy.model.device.type != "cpu"
         self.fuse_weights = can_fuse and fused_weights.is_worthwhile(policy.model)
-        self.fuse_norms = can_fuse and is_accelerator
+        self.fuse_layers = can_fuse and compiles
         can_run_ahead = policy.fast and is_accelerator and supports_block_attention(policy.model)
         self.run_ahead_steps = _RUN_AHEAD_STEPS if can_run_ahead else 1
         self._cleanup: ExitStack | None = None  # It is set during a session.
@@ -65,8 +67,7 @@ class LocalEngine(Engine):
             self._cleanup.callback(self._end_session)
             if not policy.is_sharded:
                 self._cleanup.enter_context(adapters_cast_once(policy.model))
-            if self.fuse_norms:
-                self._cleanup.enter_context(fused_norms(policy.model))
+            self._cleanup.enter_context(policy.fused_norms())
             yield
 
     def add(self, request: GenerationRequest) -> None:
@@ -86,6 +87,13 @@ class LocalEngine(Engine):
             logits, hidden = self._prefill(batch, keep_cached)
         elif steps := scheduler.steps_to_run_ahead():
             assert isinstance(decoder, TreeDecoder)
+            # Autocast would round the float32 outputs of the joined layers.
+            if (
+                self.fuse_layers
+                and not decoder.fused
+                and not torch.is_autocast_enabled(self.policy.model.device.type)
+            ):
+                decoder.fused = FusedLayers(self.policy.model)
             return scheduler.accept_ahead(run_ahead(decoder, self.policy, scheduler.running, steps))
         else:
             logits, hidden = decoder.advance(*scheduler.next_chains())

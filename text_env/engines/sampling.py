@@ -17,6 +17,9 @@ from ..models.policy import Policy
 from .batching import Row, Sample
 from .engine import SamplingParams
 
+_BLOCK = 128  # Most large vocabularies are padded to a multiple of this.
+_MIN_VOCABULARY_FOR_BLOCKS = 2**12
+
 
 class PassSampler:
     """Samples from the outputs of one forward pass, at each row's own output and at those of its draft."""
@@ -58,7 +61,9 @@ def sample_tokens(logits_BV: Tensor, uniform_B: Tensor, params: SamplingParams) 
     """
     logprobs_BV = log_probabilities(logits_BV, params.temperature or 1.0)
     tokens_B1 = _draw(logprobs_BV, uniform_B, params) if params.temperature else logits_BV.argmax(-1, True)
-    tokens_B1 = tokens_B1.clamp(max=logits_BV.shape[-1] - 1)  # Logits that are NaN draw past the last token.
+    tokens_B1 = tokens_B1.clamp(
+        max=logits_BV.shape[-1] - 1
+    )  # Logits that are NaN may draw a block's padding.
     return tokens_B1[:, 0], logprobs_BV.gather(-1, tokens_B1)[:, 0]
 
 
@@ -80,8 +85,25 @@ def _draw(logprobs_BV: Tensor, uniform_B: Tensor, params: SamplingParams) -> Ten
         mass_BV = ranked_BV.cumsum(-1)
         last_B1 = (mass_BV < params.top_p * mass_BV[:, -1:]).sum(-1, keepdim=True)
         probs_BV = probs_BV * (probs_BV >= ranked_BV.gather(-1, last_B1))
+    if (vocabulary := probs_BV.shape[-1]) < _MIN_VOCABULARY_FOR_BLOCKS:
+        return _inverse(probs_BV, uniform_B[:, None])[0]
+    # Choosing a block, and then a token in it, gives the same token as one long sum, and is faster.
+    if vocabulary % _BLOCK:
+        probs_BV = torch.nn.functional.pad(probs_BV, (0, -vocabulary % _BLOCK))
+    blocks_BNK = probs_BV.unflatten(-1, (-1, _BLOCK))
+    block_B1, rest_B1 = _inverse(blocks_BNK.sum(-1), uniform_B[:, None])
+    chosen_BK = blocks_BNK.take_along_dim(block_B1[..., None], 1)[:, 0]
+    return block_B1 * _BLOCK + _inverse(chosen_BK, rest_B1)[0]
+
+
+def _inverse(weights_BN: Tensor, uniform_B1: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the entry that each uniform number falls in, and how far into it, from 0 to 1."""
     # The sum is in float64, because float32 would round the rarest tokens away. MPS has no float64.
-    on_mps = probs_BV.device.type == "mps"
-    cumulative_BV = (probs_BV.cpu() if on_mps else probs_BV).cumsum(-1, dtype=torch.float64)
-    target_B1 = uniform_B.to(cumulative_BV)[:, None] * cumulative_BV[:, -1:]
-    return torch.searchsorted(cumulative_BV, target_B1, right=True).to(probs_BV.device)
+    on_mps = weights_BN.device.type == "mps"
+    exact_BN = (weights_BN.cpu() if on_mps else weights_BN).double()
+    cumulative_BN = exact_BN.cumsum(-1)
+    target_B1 = uniform_B1.to(cumulative_BN) * cumulative_BN[:, -1:]
+    # Weights that are NaN draw past the last entry.
+    index_B1 = torch.searchsorted(cumulative_BN, target_B1, right=True).clamp(max=weights_BN.shape[-1] - 1)
+    rest_B1 = 1 - (cumulative_BN.gather(-1, index_B1) - target_B1) / exact_BN.gather(-1, index_B1)
+    return index_B1.to(weights_BN.device), rest_B1.clamp(0, 1 - 2**-50)

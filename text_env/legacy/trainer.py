@@ -21,7 +21,7 @@ from ..algorithms.algorithm import Targets
 from ..algorithms.kl import KLController
 from ..algorithms.ppo import PPO
 from ..errors import TextEnvError
-from ..models import machine, versions
+from ..models import machine, threads, versions
 from ..models.distributed.processes import current_processes, launched
 from ..models.policy import Context, Policy
 from ..training.update.kl_penalty import Reference
@@ -388,7 +388,7 @@ def _shares_trained_weights(model: ModelWithValueHead, policy: Policy) -> bool:
 
 def _accelerator(config: PPOConfig) -> Accelerator:
     if ("ACCELERATE_MIXED_PRECISION" in os.environ or launched() > 1) and torch.get_num_threads() == 1:
-        torch.set_num_threads(machine.cores_per_process())  # `accelerate launch` exports OMP_NUM_THREADS=1.
+        torch.set_num_threads(threads.cores_per_process())  # `accelerate launch` exports OMP_NUM_THREADS=1.
     project = ProjectConfiguration(**config.project_kwargs)
     accelerator = machine.accelerator(
         log_with=config.log_with, project_config=project, **config.accelerator_kwargs

@@ -16,6 +16,7 @@ from ..errors import TextEnvError
 from .distributed.collectives import PROCESS_TIMEOUT
 from .distributed.network import choose_gloo_interface
 from .distributed.processes import is_set, launched
+from .threads import cores_per_process
 
 _SHARDING_MODES = "FSDP", "DEEPSPEED", "MEGATRON_LM", "PARALLELISM_CONFIG"
 
@@ -55,17 +56,6 @@ def accelerator(**options: Any) -> Accelerator:
             f"{launched()} processes were launched, but they cannot share work on {instance.device}."
         )
     return instance
-
-
-def usable_cores() -> int:
-    """Return the number of physical cores, or fewer if the process is pinned, as by a cluster's scheduler."""
-    cores: int = psutil.cpu_count(logical=False) or 1
-    return min(cores, len(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else cores
-
-
-def cores_per_process() -> int:
-    """Return this process's share of the usable cores."""
-    return max(usable_cores() // int(os.environ.get("LOCAL_WORLD_SIZE", 1)), 1)
 
 
 @contextmanager

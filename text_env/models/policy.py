@@ -22,6 +22,7 @@ from .forward.logprobs import Choices, logprobs_and_entropies
 from .forward.longrope import long_frequencies, longest_short_context
 from .forward.passes import Model
 from .forward.shared_prefix import SharedPrefix, plan_packs
+from .kernels.fused_norms import fused_norms
 from .kernels.lora_layer import use_fast_lora
 from .kernels.onednn import align_small_weights, use_onednn
 from .path import why_padded
@@ -84,6 +85,8 @@ class Policy(nn.Module):
         self.window = window_of(model.config)
         self.value_head = value_head or ValueHead(model)
         self.is_sharded = is_sharded(model)
+        # A sharded layer has its weights only during a pass, so nothing can be prepared from them.
+        self.fuses_norms = fast_path and model.device.type != "cpu" and not self.is_sharded
         self.save_model: Callable[[Path], Any] = model.save_pretrained
         """Writes the model, or only its adapter, to a folder. The main process calls it, inside `on_main`."""
         self.eval()
@@ -151,12 +154,13 @@ class Policy(nn.Module):
     ) -> list[PolicyOutputs]:
         """Return the outputs for each context, without gradients."""
         outputs: dict[int, PolicyOutputs] = {}
-        prefix, packs = self.prefix_and_packs(contexts, pack_tokens)
-        for pack in packs:
-            sizes = [len(contexts[index].actions) for index in pack]
-            columns = self([contexts[index] for index in pack], temperature, prefix)
-            parts = map(PolicyOutputs, *(column.split(sizes) for column in columns))
-            outputs.update(zip(pack, parts, strict=True))
+        with self.fused_norms():
+            prefix, packs = self.prefix_and_packs(contexts, pack_tokens)
+            for pack in packs:
+                sizes = [len(contexts[index].actions) for index in pack]
+                columns = self([contexts[index] for index in pack], temperature, prefix)
+                parts = map(PolicyOutputs, *(column.split(sizes) for column in columns))
+                outputs.update(zip(pack, parts, strict=True))
         return [outputs[index] for index in range(len(contexts))]
 
     @property
@@ -191,6 +195,10 @@ class Policy(nn.Module):
     def prefilling(self, length: int) -> AbstractContextManager[None]:
         """Surround the passes that compute a context of this length part by part."""
         return long_frequencies(self.model) if self.is_long(length) else nullcontext()
+
+    def fused_norms(self) -> AbstractContextManager[None]:
+        """Surround a rollout, or an update's forward and backward passes."""
+        return fused_norms(self.model) if self.fuses_norms else nullcontext()
 
     def distribution(self, hidden_TD: Tensor, temperature: float) -> Tensor:
         """Return log-probabilities over the whole vocabulary."""

@@ -19,6 +19,8 @@ RULES_VERSION = 2
 _EARLIER_DEFAULTS = {
     "kl_on_equal_groups": False,
     "constrain": "off",
+    "bf16_gradients": False,
+    "torch_compile": False,
     "critic_hidden_size": 0,
     "episodes_per_problem": 1,
     **dict.fromkeys(("history", "turn_gamma", "turn_lam", "batch_turns", "mini_batch_turns")),

@@ -7,7 +7,9 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from tests import tiny
+from text_env.config.settings import TrainSettings
 from text_env.engines.local import cache_bytes_per_token
+from text_env.models.distributed.processes import SINGLE_PROCESS
 from text_env.models.policy import Policy
 from text_env.training.run import gpu_defaults as module
 
@@ -34,16 +36,21 @@ def defaults_for(name, gigabytes, monkeypatch, trained=False):
     monkeypatch.setattr(module, "cache_bytes_per_token", lambda _: config.num_hidden_layers * 2 * 8 * 128 * 2)
     policy = SimpleNamespace(model=model, parameters=model.parameters, fast=True, is_sharded=False)
     found = module.gpu_defaults(policy, gigabytes * 2**30)
-    return found["pack_tokens"], found["rollout_batch_size"], found["cache_tokens"]
+    return (
+        found["pack_tokens"],
+        found["rollout_batch_size"],
+        found["cache_tokens"],
+        found["gradient_checkpointing"],
+    )
 
 
 @pytest.mark.parametrize(
     ("name", "gigabytes", "expected"),
     [
-        ("1.7B", 80, (2**14, 128, 2**17)),
-        ("8B", 80, (4096, 128, 2**17)),
-        ("8B", 24, (256, 32, 2**13)),
-        ("8B", 8, (256, 32, 2**13)),
+        ("1.7B", 80, (2**14, 128, 2**17, False)),
+        ("8B", 80, (4096, 128, 2**17, False)),
+        ("8B", 24, (4096, 32, 2**13, True)),
+        ("8B", 8, (256, 32, 2**13, True)),
     ],
 )
 def test_the_defaults_grow_with_the_memory_that_the_weights_leave(name, gigabytes, expected, monkeypatch):
@@ -51,9 +58,26 @@ def test_the_defaults_grow_with_the_memory_that_the_weights_leave(name, gigabyte
 
 
 def test_trained_weights_leave_less_room(monkeypatch):
-    assert defaults_for("8B", 80, monkeypatch, trained=True) < defaults_for("8B", 80, monkeypatch)
+    assert defaults_for("8B", 80, monkeypatch, trained=True)[1:3] < defaults_for("8B", 80, monkeypatch)[1:3]
 
 
 @pytest.mark.parametrize(("architecture", "attention_layers"), [("llama", 2), ("qwen3_5_text", 1)])
 def test_a_token_in_the_cache_takes_its_keys_its_values_and_its_hidden_state(architecture, attention_layers):
     assert cache_bytes_per_token(Policy(tiny.model(architecture))) == 4 * (attention_layers * 2 * 2 * 8 + 32)
+
+
+@pytest.mark.parametrize(
+    ("chosen", "expected"),
+    [
+        ({}, (True, 2**14)),
+        ({"max_steps": 2}, (False, 2**14)),
+        ({"max_new_tokens": 8}, (False, 2**14)),
+        ({"torch_compile": False, "pack_tokens": 99}, (False, 99)),
+    ],
+)
+def test_only_a_long_run_compiles_and_the_users_choices_stay(chosen, expected, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_per_process_memory_fraction", lambda _: 0.5)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(total_memory=2**35))
+    settings = TrainSettings.from_flat(chosen)
+    steps = module.with_gpu_defaults(settings, Policy(tiny.model("llama")), SINGLE_PROCESS).steps
+    assert (steps.torch_compile, steps.pack_tokens) == expected

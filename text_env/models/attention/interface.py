@@ -67,7 +67,7 @@ def block_attention(model: Any) -> Iterator[None]:
         config._attn_implementation = previous
 
 
-def _declared_windows(model: Any) -> dict[int, int | None]:
+def declared_windows(model: Any) -> dict[int, int | None]:
     """Return each layer's sliding window according to the model's cache, unless it uses another's keys."""
     if model not in _WINDOWS:
         layers = DynamicCache(config=model.config).layers
@@ -87,7 +87,7 @@ def _forward(
     if attention_mask is not None or options.get("position_bias") is not None:
         raise ValueError("the model adds its own attention mask or position bias")
     attention: Attention = options["tree_attention"]
-    window, declared = options.get("sliding_window"), _declared_windows(attention.model)
+    window, declared = options.get("sliding_window"), declared_windows(attention.model)
     index: Any = getattr(module, "layer_idx", None)
     if declared.get(index, window) != window or (index is None and any(declared.values())):
         raise ValueError("a layer's attention is not told the sliding window that the model's cache has")

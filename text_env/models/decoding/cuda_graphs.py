@@ -38,7 +38,10 @@ def recorded(model: Model, forward: Pass) -> Pass:
     # Autocast frees its cached weights when it ends, and the graph would still read them.
     uncached = torch.autocast("cuda", enabled=torch.is_autocast_enabled("cuda"), cache_enabled=False)
     # `torch.cuda.graph` would also empty the allocator's cache, which costs more than recording does.
+    recorder.stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(recorder.stream), uncached:
+        forward()  # A new shape may need a new kernel, which cannot be compiled during a recording.
+        recorder.stream.synchronize()
         pool = recorder.last_graph.pool() if recorder.last_graph else None
         graph.capture_begin(pool, capture_error_mode="thread_local")
         try:

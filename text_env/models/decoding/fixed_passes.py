@@ -5,6 +5,7 @@ In tensor names, B is the rows, L their positions and S the slots of the cache.
 """
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -16,6 +17,7 @@ from transformers import Cache
 from ..attention.selection import CacheAttention
 from ..forward import passes
 from ..forward.passes import Model
+from ..kernels.fused_layers import FusedLayers
 from . import cuda_graphs
 from .fixed_recurrence import FixedRecurrence
 from .tree_cache import FixedLayer, TreeLayer
@@ -31,8 +33,10 @@ class FixedPasses:
     Rows that a batch does not use write to the cache's last slot, which is kept spare for them.
     """
 
-    def __init__(self, model: Model, layers: Sequence[TreeLayer], rows: int, length: int) -> None:
-        self._model, self._stores = model, [layer.store for layer in layers]
+    def __init__(
+        self, model: Model, layers: Sequence[TreeLayer], rows: int, length: int, fused: FusedLayers | None
+    ) -> None:
+        self._model, self._fused, self._stores = model, fused, [layer.store for layer in layers]
         rows += -rows % _ROWS_MULTIPLE
         self._slots_BL = torch.zeros(
             (rows, max(2 * length, _MIN_POSITIONS)), dtype=torch.long, device=model.device
@@ -67,7 +71,8 @@ class FixedPasses:
         self._tokens_B[: len(tokens)] = tokens
         if self._forward is None:
             inputs = self._model, self._stores, self._tokens_B, self._slots_BL, self._positions_B
-            self._forward = cuda_graphs.recorded(self._model, partial(_forward, *inputs, self.recurrence))
+            forward = partial(_forward, *inputs, self.recurrence, self._fused)
+            self._forward = cuda_graphs.recorded(self._model, forward)
         hidden = self._forward()
         self._positions_B += 1
         if self.recurrence:
@@ -82,8 +87,10 @@ def _forward(
     slots_BL: Tensor,
     positions_B: Tensor,
     recurrence: FixedRecurrence | None,
+    fused: FusedLayers | None,
 ) -> Tensor:
     attention = CacheAttention(model, slots_BL, positions_B)
     own_slots_B = slots_BL.gather(1, positions_B[:, None])[:, 0]
     cache = Cache(layers=[FixedLayer(*store, own_slots_B) for store in stores])
-    return passes.attended_states(model, tokens_B[None], positions_B[None], cache, attention, recurrence)
+    with fused.in_pass(cache, attention) if fused else nullcontext():
+        return passes.attended_states(model, tokens_B[None], positions_B[None], cache, attention, recurrence)

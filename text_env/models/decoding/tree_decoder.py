@@ -19,6 +19,7 @@ from ..attention.prefix_tree import PrefixTree
 from ..forward import passes
 from ..forward.head import Head
 from ..forward.passes import Model
+from ..kernels.fused_layers import FusedLayers
 from ..recurrence.tree_pass import States
 from .fixed_passes import FixedPasses
 from .tree_cache import GrowingTensor, TreeLayer
@@ -43,6 +44,8 @@ class TreeDecoder:
         self._hidden = GrowingTensor()
         self._tips: list[int] = []  # Each output of the last call belongs to one of these nodes.
         self._fixed: FixedPasses | None = None
+        self.fused: FusedLayers | None = None
+        """If it is set before the first `run_ahead`, those passes use it."""
 
     @property
     def cached_tokens(self) -> int:
@@ -118,7 +121,7 @@ class TreeDecoder:
             layer.extend(len(paths) * steps)
         all_layers = cast(list[TreeLayer], self._cache.layers)
         if self._fixed is None or not self._fixed.fits(all_layers, *shape):
-            self._fixed = FixedPasses(self._model, all_layers, *shape)
+            self._fixed = FixedPasses(self._model, all_layers, *shape, self.fused)
         self._fixed.begin(paths, len(self._tree), steps)
         return self._fixed
 

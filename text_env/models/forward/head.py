@@ -6,8 +6,10 @@ from typing import Self
 import torch
 from torch import Tensor, nn
 
+from ..shards import is_sharded
 from . import passes
 from .passes import Model
+from .products import unrounded_product
 
 _TINY, _HUGE = 2.0**-16, 2.0**40
 _CHECKED = [-300.0, -20.0, -1.0, 0.0, 0.5, 7.0, 100.0]
@@ -45,9 +47,14 @@ class Head:
     def __call__(self, hidden_TD: Tensor, columns: list[int] | None = None) -> Tensor:
         """Return the logits of the tokens in `columns`, or of all tokens."""
         layer = self.model.get_output_embeddings()
-        if columns is not None and self.is_known and _is_only_a_matrix(layer):
-            bias = None if layer.bias is None else layer.bias[columns]
-            return self._transform(nn.functional.linear(hidden_TD, layer.weight[columns], bias))
+        is_matrix = self.is_known and _is_only_a_matrix(layer) and not is_sharded(self.model)
+        if is_matrix and (columns is not None or layer.weight.itemsize < 4):
+            weight, bias = layer.weight, layer.bias
+            if columns is not None:
+                weight, bias = weight[columns], None if bias is None else bias[columns]
+            # In bfloat16, a logit near 20 would be rounded by up to 0.06, and differently in each pass.
+            logits = unrounded_product(hidden_TD.to(weight.dtype), weight)
+            return self._transform(logits if bias is None else logits + bias)
         if self.is_known:
             logits = self._transform(layer(hidden_TD))
         else:

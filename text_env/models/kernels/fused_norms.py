@@ -1,6 +1,6 @@
-"""Runs a model's RMS norms as one operation each during a rollout, where transformers writes eight.
+"""Runs a model's RMS norms as one operation each, where transformers writes eight.
 
-A decoding pass on a GPU spends most of its time launching small kernels.
+On a GPU that saves launching small kernels, and the backward pass keeps no float32 copies of the input.
 """
 
 import inspect

@@ -6,7 +6,8 @@ matrices are cast instead, and the adapter's product is added to the output in p
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Any, NamedTuple, cast
 
 import torch
 from peft.tuners import lora
@@ -28,19 +29,35 @@ def use_fast_lora(model: nn.Module) -> None:
     for module in model.modules():
         if type(module) is lora.Linear:
             module.__class__ = _Linear
+        elif type(module).__name__ == "Linear4bit" and isinstance(module, lora.LoraLayer):
+            vars(module).setdefault("forward", partial(_quantised_forward, module))
 
 
 def plain_adapter(layer: Any) -> Adapter | None:
     """Return the layer's adapter, or None if the layer does anything but add one adapter's product."""
-    if type(layer) not in (lora.Linear, _Linear) or layer.disable_adapters or layer.merged:
-        return None
-    names, base = layer.active_adapters, layer.base_layer
-    if len(names) != 1 or names[0] not in layer.scaling or layer.lora_variant or layer.lora_bias[names[0]]:
+    if type(layer) not in (lora.Linear, _Linear):
         return None
     # accelerate sets `forward` on a layer whose weights it moves between devices.
-    if layer.training or not onednn.is_plain(base) or "forward" in vars(base):
+    is_plain = onednn.is_plain(layer.base_layer) and "forward" not in vars(layer.base_layer)
+    return _only_adapter(layer) if is_plain else None
+
+
+def _only_adapter(layer: Any) -> Adapter | None:
+    names = layer.active_adapters
+    if layer.disable_adapters or layer.merged or layer.training or layer.lora_variant:
+        return None
+    if len(names) != 1 or names[0] not in layer.scaling or layer.lora_bias[names[0]]:
         return None
     return Adapter(layer.lora_A[names[0]].weight, layer.lora_B[names[0]].weight, layer.scaling[names[0]])
+
+
+def _quantised_forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+    """peft would keep a float32 copy of the input for each layer, which costs more than 4 bits save."""
+    if (adapter := _only_adapter(layer)) is None or args or kwargs or not x.numel():
+        return cast(Tensor, type(layer).forward(layer, x, *args, **kwargs))
+    output: Tensor = layer.base_layer(x)
+    low_rank = x.reshape(-1, x.shape[-1]) @ adapter.down.to(x).T
+    return output.flatten(0, -2).addmm(low_rank, adapter.up.to(x).T, alpha=adapter.scale).view(output.shape)
 
 
 @contextmanager
@@ -109,7 +126,7 @@ class _AdaptedProduct(torch.autograd.Function):
         needs_x, needs_weight, needs_bias, needs_down, needs_up, _ = ctx.needs_input_grad
         grad_low_rank = (grad @ up).mul_(ctx.scale)
         return (
-            onednn.product(grad, weight.T).addmm_(grad_low_rank, down) if needs_x else None,
+            onednn.input_gradient(grad, weight).addmm_(grad_low_rank, down) if needs_x else None,
             grad.T @ x if needs_weight else None,
             grad.sum(0) if needs_bias else None,
             grad_low_rank.T @ x if needs_down else None,

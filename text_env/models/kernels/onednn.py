@@ -4,6 +4,9 @@ torch includes both libraries on x86. MKL is slow on inputs with few rows, as in
 on AMD processors. The results differ only by rounding.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import Any
 
@@ -18,6 +21,10 @@ _MIN_WEIGHT_ELEMENTS = 2**17  # For a smaller weight, the call costs more time t
 # On an Intel processor, or with AVX2 alone, oneDNN multiplies by a transposed weight at about two thirds of
 # MKL's speed.
 _TAKES_TRANSPOSED_WEIGHTS = torch.backends.cpu.get_cpu_capability() == "AVX512" and "Intel" not in cpu_name()
+_HAS_BFLOAT16 = torch.cpu._is_avx512_bf16_supported()
+# bfloat16 repays its casts only with this many rows, and with a weight whose copy stays in the CPU's cache.
+_MIN_BFLOAT16_ROWS, _MAX_BFLOAT16_ELEMENTS = 128, 2**23
+_IN_BFLOAT16 = ContextVar("in_bfloat16", default=False)
 
 
 @cache
@@ -94,6 +101,31 @@ def product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return result
 
 
+@contextmanager
+def bfloat16_gradients(is_wanted: bool) -> Iterator[None]:
+    """Let backward passes multiply in bfloat16, if the processor has instructions for that.
+
+    Forward passes stay in float32, so the update still computes the probabilities that were sampled.
+    """
+    token = _IN_BFLOAT16.set(is_wanted and _HAS_BFLOAT16)
+    try:
+        yield
+    finally:
+        _IN_BFLOAT16.reset(token)
+
+
+def input_gradient(grad: Tensor, weight: Tensor) -> Tensor:
+    """Return `grad @ weight`."""
+    if _prefers_bfloat16(grad, weight):
+        return (grad.bfloat16() @ weight.bfloat16()).float()
+    return product(grad, weight.T)
+
+
+def _prefers_bfloat16(grad: Tensor, weight: Tensor) -> bool:
+    is_large = len(grad) >= _MIN_BFLOAT16_ROWS and _is_suitable(weight)
+    return _IN_BFLOAT16.get() and is_large and weight.numel() <= _MAX_BFLOAT16_ELEMENTS
+
+
 class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
@@ -106,6 +138,11 @@ class _Product(torch.autograd.Function):
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad
         grad, grad_weight = grad.contiguous(), None
         if needs_weight:  # The gradient is computed in the weight's layout, to avoid a transposing copy.
-            x = x.contiguous()
-            grad_weight = product(grad.T, x.T) if weight.is_contiguous() else product(x.T, grad.T).T
-        return product(grad, weight.T) if needs_x else None, grad_weight, grad.sum(0) if needs_bias else None
+            left, right = (grad, x.contiguous()) if weight.is_contiguous() else (x.contiguous(), grad)
+            if _prefers_bfloat16(grad, weight):
+                grad_weight = (left.bfloat16().T @ right.bfloat16()).float()
+            else:
+                grad_weight = product(left.T, right.T)
+            grad_weight = grad_weight if weight.is_contiguous() else grad_weight.T
+        grad_x = input_gradient(grad, weight) if needs_x else None
+        return grad_x, grad_weight, grad.sum(0) if needs_bias else None

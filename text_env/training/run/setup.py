@@ -40,7 +40,7 @@ from ..update.correction import Correction, ImportanceSampling
 from ..update.kl_penalty import KLPenalty
 from ..update.optimiser import build_optimiser
 from ..update.update import Update, UpdateOptions
-from .gpu_defaults import gpu_defaults
+from .gpu_defaults import with_gpu_defaults
 from .sharding import check_can_shard, sharded_processes
 from .supplied import Supplied
 
@@ -119,13 +119,12 @@ def build_trainer(
         )
     policy.value_head.requires_grad_(algorithm.needs_critic)
     if accelerator.device.type == "cuda":
-        memory = torch.cuda.get_device_properties(accelerator.device).total_memory
-        each = processes.gather(lambda: [gpu_defaults(policy, memory)])  # All must make the same batches.
-        derived = {name: min(found[name] for found in each) for name in each[0]}
-        settings = settings.replace(**derived | settings.to_flat(exclude_unset=True))
-    engine: Engine | None = (
-        None if settings.vllm.enabled else LocalEngine(policy, settings.model.cache_tokens)
-    )
+        settings = with_gpu_defaults(settings, policy, processes)
+        if settings.steps.gradient_checkpointing and not model.is_gradient_checkpointing:
+            versions.activation_checkpointing_enable(model)
+    engine: Engine | None = None
+    if not settings.vllm.enabled:
+        engine = LocalEngine(policy, settings.model.cache_tokens, settings.steps.torch_compile)
     update, correction = _build_update(policy, settings, accelerator, processes), Correction()
     if engine is None:
         files = files or weight_files(settings.off_policy.weights_dir, settings.run.output_dir)
@@ -212,6 +211,7 @@ def _build_update(
         steps.max_grad_norm,
         steps.pack_tokens,
         steps.mini_batch_turns,
+        steps.bf16_gradients,
     )
     # In evaluation mode accelerate adds mixed precision but not DDP, which would need equal batches.
     prepared = accelerator.prepare_model(policy, device_placement=False, evaluation_mode=True)

@@ -16,6 +16,7 @@ from ...algorithms.actions import actions_by_turn, contexts_of, read_column, wri
 from ...algorithms.algorithm import Advantages, Algorithm, Group, Loss, Objective, PackLayout, Targets
 from ...errors import TextEnvError
 from ...models.distributed.processes import SINGLE_PROCESS, Processes
+from ...models.kernels.onednn import bfloat16_gradients
 from ...models.policy import Context, Policy, PolicyOutputs
 from ...models.shards import is_sharded, local
 from ...records.episode import Episode
@@ -28,7 +29,7 @@ REFERENCE = "reference"
 
 @dataclass(frozen=True)
 class LossRecord:
-    """The inputs and the metrics of a loss, with one entry per action. The tensors are on the CPU."""
+    """The inputs and the metrics of a loss, with one entry per action."""
 
     outputs: PolicyOutputs
     targets: Targets
@@ -40,6 +41,14 @@ class LossRecord:
             PolicyOutputs(*map(torch.cat, zip(*(part.outputs for part in parts), strict=True))),
             Targets(*map(torch.cat, zip(*(part.targets for part in parts), strict=True))),
             {name: torch.cat([part.metrics[name] for part in parts]) for name in parts[0].metrics},
+        )
+
+    def on_cpu(self) -> Self:
+        dtype = self.outputs.logprobs.dtype
+        return type(self)(
+            PolicyOutputs(*(column.to("cpu", dtype) for column in self.outputs)),
+            Targets(*(column.cpu() for column in self.targets)),
+            {name: column.to("cpu", dtype) for name, column in self.metrics.items()},
         )
 
     @property
@@ -66,6 +75,7 @@ class UpdateOptions:
     pack_tokens: int
     mini_batch_turns: int | None = None
     """If this is set, it replaces `mini_batch_size`."""
+    bf16_gradients: bool = False
     # Only the TRL-style trainer sets the last two options.
     max_ratio: float = math.inf
     """A minibatch is skipped if its mean probability ratio is above this."""
@@ -159,8 +169,15 @@ class Update:
     ) -> list[LossRecord]:
         """If the GPU runs out of memory, start the minibatch again in a way that needs less."""
         while True:
-            with suppress(torch.OutOfMemoryError):  # Leaving this block frees the failed pass's tensors.
-                return list(self._backward_packs(objective, examples, action_count))
+            # Leaving this block frees the failed pass's tensors.
+            with (
+                suppress(torch.OutOfMemoryError),
+                self.policy.fused_norms(),
+                bfloat16_gradients(self.options.bf16_gradients),
+            ):
+                # Copying a record waits for the device, so no pack is copied before the last has begun.
+                records = list(self._backward_packs(objective, examples, action_count))
+                return [record.on_cpu() for record in records]
             self.policy.zero_grad()
             longest = max((len(example.context.inputs) for example in examples), default=0)
             self.memory.save_more(self.policy, self.options.pack_tokens, longest)
@@ -188,11 +205,10 @@ class Update:
             loss_T = loss.per_action - entropy_coef * outputs.entropies if entropy_coef else loss.per_action
             with self.processes.backward_pass():
                 self.accelerator.backward(loss_T.sum() / action_count)
-            dtype = outputs.logprobs.dtype
             yield LossRecord(
-                PolicyOutputs(*(column.detach().to("cpu", dtype) for column in outputs)),
-                Targets(*(column.cpu() for column in targets)),
-                {name: column.detach().to("cpu", dtype) for name, column in loss.metrics.items()},
+                PolicyOutputs(*(column.detach() for column in outputs)),
+                targets,
+                {name: column.detach() for name, column in loss.metrics.items()},
             )
         if prefix:
             prefix.backward()
