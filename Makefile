@@ -28,7 +28,7 @@ pytest:
 test-long: .venv/installed-for-tests .venv-openenv/installed
 	$(PYTEST) -m "long and not slow" $(ARGS)
 
-test-slow: .venv/installed-for-tests
+test-slow: .venv/installed-for-tests .venv-clients/installed
 	$(BIN)/python -m pip install -c requirements.txt -e ".[reasoning-gym,textworld]"
 	$(BIN)/pytest -m slow $(ARGS)
 
@@ -58,10 +58,10 @@ gpu-check:
 	$(BIN)/python -m pip install -r requirements.txt
 	echo installed > $@
 
-# OpenEnv's server needs an older mcp than text-env does.
-.venv-openenv/installed: tests/requirements-openenv.txt
-	$(PYTHON) -m venv .venv-openenv
-	$(subst .venv,.venv-openenv,$(BIN))/python -m pip install --no-compile -r $<
+# OpenEnv's server and the agent frameworks need other versions of some libraries than text-env does.
+.venv-openenv/installed .venv-clients/installed: .venv-%/installed: tests/requirements-%.txt
+	$(PYTHON) -m venv .venv-$*
+	$(subst .venv,.venv-$*,$(BIN))/python -m pip install --no-compile -r $<
 	echo installed > $@
 
 .venv-trl/installed: benchmarks/requirements-trl.txt

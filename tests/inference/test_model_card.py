@@ -4,13 +4,13 @@ import pytest
 
 from tests import tiny
 from text_env.config.settings import TrainSettings
-from text_env.inference.model_card import model_card
+from text_env.inference.exporting.model_card import model_card
 
 CONFIG = TrainSettings.from_flat({"max_steps": 50}).to_stored() | {"tools": [], "wording": tiny.task.wording}
 
 
 def card(**summary):
-    return model_card("mine", CONFIG, summary, has_task=True, has_template=False)
+    return model_card("mine", CONFIG, summary, has_task=True, is_exact=True, dtype="bfloat16", stops=())
 
 
 def score(mean):

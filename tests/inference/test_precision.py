@@ -12,7 +12,7 @@ from text_env import AutoModelForCausalLMWithValueHead, load_agent, train
 from text_env.cli.main import main
 from text_env.config.groups import LoraSettings
 from text_env.models.loading.lora import add_lora
-from text_env.models.loading.precision import round_to_bfloat16, set_compute_dtype
+from text_env.models.loading.precision import rounded, set_compute_dtype
 from text_env.models.loading.source import ModelSource
 from text_env.models.policy import Policy
 
@@ -104,15 +104,13 @@ def test_an_agent_and_an_export_keep_an_update_that_is_smaller_than_bfloat16s_st
     assert (score(rounded_to_nearest) - start) / update < 0.8
 
 
-def test_rounding_is_unbiased_and_leaves_a_bfloat16_number_as_it_is():
-    model = tiny.model("llama", vocabulary=1000)
-    exact = model.lm_head.weight.data = model.lm_head.weight.data.bfloat16().float()
-    model.get_input_embeddings().weight.data.fill_(-1 - 2**-9)
-    round_to_bfloat16(model)
-    rounded = model.get_input_embeddings().weight.double()
-    assert set(rounded.unique().tolist()) == {-1, -1 - 2**-7}
-    assert rounded.mean().item() == pytest.approx(-1 - 2**-9, abs=1e-4)
-    assert model.lm_head.weight.float().equal(exact)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_rounding_is_unbiased_and_leaves_a_half_precision_number_as_it_is(dtype):
+    gap, exact = torch.finfo(dtype).eps, torch.randn(1000).to(dtype)
+    numbers = rounded(torch.full((32, 1000), -1 - gap / 4), dtype, seed=0).double()
+    assert set(numbers.unique().tolist()) == {-1, -1 - gap}
+    assert numbers.mean().item() == pytest.approx(-1 - gap / 4, abs=gap / 100)
+    assert rounded(exact.float(), dtype, seed=0).equal(exact)
 
 
 def legacy(folder, **options):

@@ -4,9 +4,8 @@ import signal
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager
+from contextlib import closing
 from http.client import HTTPConnection
-from threading import Thread
 from urllib.parse import urlsplit
 
 import openai
@@ -15,47 +14,13 @@ import pytest
 from tests import chat, games, programs, resumable, tiny
 from tests.programs import CALL, DOUBLE, ask, client, converse, reciting, user
 from tests.scripts import play_problems
-from text_env import Problem, Task, evaluate, train
+from tests.serving import SCHEMA, TASK, double, served, serving
+from text_env import Problem, evaluate, train
 from text_env.cli.main import main
-from text_env.config.settings import PlaySettings
-from text_env.dialects.templates.native import schema_of
-from text_env.inference.serving import ModelServer
-from text_env.inference.stored import StoredTask, WordedTask
-from text_env.rollout.runner import Runner
-from text_env.server.http import Server
+from text_env.inference.stored import StoredTask
 from text_env.tasks.programs import LLM
 
 pytestmark = pytest.mark.usefixtures("in_tmp")
-
-
-def double(number: int) -> int:
-    """Double it."""
-    return 2 * number
-
-
-TASK = Task(
-    tools=[double],
-    data=[{"question": f"Double {n}.", "answer": 2 * n} for n in (4, 5)],
-    instructions="Use the tool.",
-)
-SCHEMA = schema_of(TASK.shared_tools["double"])
-
-
-@contextmanager
-def serving(environment, task):
-    model = ModelServer(environment, task, max_batch=4)
-    (thread := Thread(target=model.run)).start()
-    try:
-        with closing(Server(lambda key: model.submit, "mine", "127.0.0.1", 0, 10_000)) as server:
-            yield LLM(server.url, "none", "mine")
-    finally:
-        model.stop()
-        thread.join()
-
-
-def served(player, dialect="chat", task=TASK):
-    task = WordedTask(task.wording, ())
-    return serving(Runner.from_settings(task, PlaySettings.from_flat({"dialect": dialect}), player), task)
 
 
 TURNS = {
@@ -132,7 +97,7 @@ def test_a_stream_adds_up_to_the_whole_reply(dialect, family, text):
         ("chat/completions", [b" " * 6000] * 2, {}, 413, "request_too_large"),
         ("chat/completions", b"{}", {"Origin": "https://example.org"}, 403, "forbidden"),
         ("chat/completions", b"{}", {"Host": "example.org"}, 403, "forbidden"),
-        ("responses", b"{}", {}, 404, "unknown_url"),
+        ("embeddings", b"{}", {}, 404, "unknown_url"),
     ],
     ids=lambda value: str(value)[:16],
 )

@@ -12,8 +12,8 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 
-from tests.inference.test_serving import served
 from tests.programs import ask, reciting, user
+from tests.serving import served
 from text_env.server import connections, http
 from text_env.server.prompts import Prompter
 from text_env.server.requests import ApiError, read_request

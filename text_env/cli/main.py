@@ -19,7 +19,7 @@ _COMMANDS = {
     "play": "Play an episode yourself, in the terminal.",
     "replay": "Replay a run's stored tool calls against fresh simulations.",
     "export": "Save a run's model with a model card. Any adapter is merged in.",
-    "serve": "Serve a trained model through an OpenAI-compatible API.",
+    "serve": "Serve a model through an OpenAI-compatible API.",
     "tasks": "List the registered tasks.",
     "scratch": "Make a small untrained model, with a tokenizer fitted to a task.",
 }

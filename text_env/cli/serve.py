@@ -16,22 +16,22 @@ from .flags import Parser
 KEY_VARIABLE = "TEXT_ENV_API_KEY"
 _SETTINGS = (
     *("temperature", "top_k", "top_p", "max_new_tokens", "max_length", "rollout_batch_size", "cache_tokens"),
-    *("device", "dtype", "num_threads", "base_model", "trust_remote_code"),
+    *("device", "dtype", "num_threads", "base_model", "trust_remote_code", "dialect", "chat_template_kwargs"),
 )
 
 
 def run(arguments: Sequence[str], description: str) -> None:
     parser = Parser(
-        "serve", f"{description} Settings default to the run's. Set a key in {KEY_VARIABLE}.", "RUN"
+        "serve", f"{description} Settings default to the run's. Set a key in {KEY_VARIABLE}.", "MODEL"
     )
-    parser.add_argument("run", type=Path, metavar="RUN", help="A run, a checkpoint or an exported model.")
+    parser.add_argument("model", metavar="MODEL", help="A run, a checkpoint, an export or any other model.")
     parser.add_argument("--host", help="The address to listen on. [127.0.0.1]")
     parser.add_argument("--port", type=int, metavar="N", help="The port. 0 chooses a free one. [8000]")
     parser.add_argument("--max_request_mb", type=float, metavar="NUMBER", help="The largest request. [4]")
     parser.add_argument("--task_name", metavar="NAME", help="Which task of a mix gives the prompt.")
     parser.add_common(PlaySettings, *_SETTINGS)
     flags = parser.parse(arguments)
-    folder, host, port = flags.pop("run"), flags.pop("host", "127.0.0.1"), flags.pop("port", 8000)
+    source, host, port = flags.pop("model"), flags.pop("host", "127.0.0.1"), flags.pop("port", 8000)
     if not 0 < (megabytes := flags.pop("max_request_mb", 4)) <= 1000:
         raise TextEnvError("--max_request_mb must be above 0, and at most 1000.")
 
@@ -42,7 +42,7 @@ def run(arguments: Sequence[str], description: str) -> None:
     key = os.environ.get(KEY_VARIABLE, "").strip()
     if not key and not is_loopback(host):
         raise TextEnvError(f"Other machines could reach {host}, so set an API key in {KEY_VARIABLE} first.")
-    stored = StoredTask.open(folder, flags.pop("task_name", None))
+    stored = StoredTask.of_model(source, flags.pop("task_name", None))
     runner, task, settings = stored.load((), flags)
 
     from ..inference.serving import ModelServer
@@ -55,7 +55,7 @@ def run(arguments: Sequence[str], description: str) -> None:
     # The model takes the GIL back after every operation. By default, a thread that reads a large request
     # would make it wait 5 ms each time.
     sys.setswitchinterval(1e-4)
-    name = folder.resolve().name
+    name = Path(source).expanduser().resolve().name
     signal = Postponed(model.stop)
     with signal.active(), closing(Server(authorise, name, host, port, int(megabytes * 10**6))) as server:
         Display().say(f"Serving {name} at {server.url} {'with' if key else 'without'} an API key.")

@@ -14,6 +14,7 @@ RUN_KEYS = (
     "format_version",
     "versions",
     "tools",
+    "tool_definitions",
     "wording",
     "working_directory",
     "task_hash",

@@ -89,13 +89,17 @@ class Chat(Dialect):
         return dialect
 
     def opening(self, codec: Codec, task: Task, tools: Tools, text: str) -> Segment:
-        manual = self._lines.manual(tools)
-        schemas: list[dict[str, Any]] = []
-        if self.native:
-            manual, schemas = self._describe(tools, self.native)
-        system = codec.without_bos(system_text(task, self._name, manual))
+        system, schemas = self.system_and_schemas(task, tools)
+        system = codec.without_bos(system)
         messages = opening_messages(system, text, self.template.has_system, codec.quote, self._call_form)
         return codec.quoted("prompt", self.template.render(messages, schemas))
+
+    def system_and_schemas(self, task: Task, tools: Tools) -> tuple[str, list[dict[str, Any]]]:
+        """Return the system message, and the definitions of the tools that the template itself lists."""
+        manual, schemas = (
+            self._describe(tools, self.native) if self.native else (self._lines.manual(tools), [])
+        )
+        return system_text(task, self._name, manual), schemas
 
     def read(self, turn: str, tools: Tools) -> ParsedTurn:
         end = self.ending_of(turn)

@@ -24,13 +24,19 @@ class TurnOptions:
     sampling: Mapping[str, Any] = field(default_factory=dict)
     """A `temperature`, `top_k` or `top_p` that replaces the player's."""
     seed: int | None = None
+    reply_schema: Mapping[str, Any] | None = None
+    """A turn without calls must be JSON that follows this schema."""
+    has_strict_tools: bool = False
+    """Whether every call must follow its tool's schema."""
+    allows_several_calls: bool = True
 
-    def stop_condition(self, dialect: Dialect, codec: Codec, tools: Tools) -> "TurnStopCondition":
-        """Return the condition that ends the turn, and that forces the beginning of a required call."""
+    def beginning(self, dialect: Dialect, tools: Tools) -> str:
+        """Return the text that a required call begins with, for an engine that has no constraints."""
         if self.required_call is None:
-            return TurnStopCondition(dialect, codec, self.stop)
-        before = dialect.write(ParsedTurn([Call(_ANY_TOOL, {})]), tools).partition(_ANY_TOOL)[0]
-        return TurnStopCondition(dialect, codec, self.stop, before + self.required_call)
+            return ""
+        before, _, after = dialect.write(ParsedTurn([Call(_ANY_TOOL, {})]), tools).partition(_ANY_TOOL)
+        # Without the character after it, the name could go on and become another tool's.
+        return before + (self.required_call and self.required_call + after[:1])
 
 
 class TurnStopCondition:
@@ -46,7 +52,7 @@ class TurnStopCondition:
         """The turn also ends at any of `stops`, and is forced to start with `beginning`."""
         self.forced = deque(codec.segment("forced", beginning).token_ids if beginning else ())
         self.stop_strings: Sequence[str] = (*dialect.stop_strings, *stops)
-        self._stops, self.beginning = stops, beginning
+        self._stops = stops
         self.is_thinking = dialect.opens_thinking
         self.dialect, self.codec = dialect, codec
         self._thinking_tokens, self._budget = 0, dialect.thinking.budget if dialect.thinking else None

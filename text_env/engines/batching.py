@@ -167,7 +167,9 @@ class BatchScheduler:
         It is 0 if the next pass must be an ordinary one.
         """
         requests = [row.generation.request for row in self.running]
-        if self.run_ahead_steps == 1 or any(r.sampling != requests[0].sampling for r in requests):
+        if self.run_ahead_steps == 1 or any(
+            r.alternatives or r.sampling != requests[0].sampling for r in requests
+        ):
             return 0
         if any(len(row.unfed) > 1 or row.generation.next_allowed is not None for row in self.running):
             return 0

@@ -55,6 +55,8 @@ class GenerationRequest:
     eos_ids: frozenset[int] = frozenset()
     stop: StopCondition | None = None
     constraint: Constraint | None = None
+    alternatives: int = 0
+    """How many of the likeliest tokens the local engine reports for each sampled one."""
 
     def __post_init__(self) -> None:
         if not self.prompt_ids:
@@ -73,6 +75,8 @@ class Generation:
     """The indices in `token_ids` of the tokens that the stop condition or the constraint forced."""
     allowed: dict[int, TokenSet] = field(default_factory=dict)
     """By its index, the tokens that a constrained token was sampled from."""
+    alternatives: dict[int, dict[int, float]] = field(default_factory=dict)
+    """By its index, the likeliest tokens in a sampled token's place, with their log-probabilities."""
 
     @property
     def context(self) -> list[int]:
@@ -130,6 +134,7 @@ class Engine:
     """The maximum length of a prompt and its generation together, if the model has one."""
     is_remote = False
     """Whether a server forms the batches, so that a request gains nothing by waiting for others."""
+    applies_constraints = True
     serves_clients = False
     """Set this if the requests come from unrelated clients, so that no single one may hold up the others."""
 

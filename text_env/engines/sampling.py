@@ -15,7 +15,7 @@ from ..models.forward.allowed import needed_columns, restricted
 from ..models.forward.passes import log_probabilities
 from ..models.policy import Policy
 from .batching import Row, Sample
-from .engine import SamplingParams
+from .engine import Generation, SamplingParams
 
 _BLOCK = 128  # Most large vocabularies are padded to a multiple of this.
 _MIN_VOCABULARY_FOR_BLOCKS = 2**12
@@ -47,10 +47,24 @@ class PassSampler:
             )
             uniforms = torch.tensor([row.generation.next_uniform() for row in batch], dtype=torch.float64)
             drawn, logprobs = (column.tolist() for column in sample_tokens(logits, uniforms, params))
+            for position, row in enumerate(batch):
+                if row.generation.request.alternatives:
+                    _note_alternatives(row.generation, logits[position], columns)
             for row, index, column, logprob in zip(
                 batch, indices, drawn, require_finite(logprobs), strict=True
             ):
                 yield row, Sample(columns[column] if columns else column, logprob, self._values[index])
+
+
+def _note_alternatives(generation: Generation, logits_V: Tensor, columns: list[int] | None) -> None:
+    request = generation.request
+    logprobs_V = log_probabilities(logits_V, request.sampling.temperature or 1.0)
+    logprobs, places = (part.tolist() for part in logprobs_V.topk(min(request.alternatives, len(logits_V))))
+    generation.alternatives[len(generation.token_ids)] = {
+        columns[place] if columns else place: logprob
+        for place, logprob in zip(places, logprobs, strict=True)
+        if logprob > -math.inf
+    }
 
 
 def sample_tokens(logits_BV: Tensor, uniform_B: Tensor, params: SamplingParams) -> tuple[Tensor, Tensor]:

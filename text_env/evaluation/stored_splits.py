@@ -1,5 +1,6 @@
 """Giving a task the splits that a model was trained with, however its data has been edited since."""
 
+import json
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import copy
@@ -28,8 +29,13 @@ _FILES_COMPARED, _EPISODES_COMPARED = 4, 16
 
 def task_config(task: Task) -> dict[str, Any]:
     """Return what a run's config.yaml says of its task."""
+    definitions = {
+        name or "": {"tools": member.tool_definitions, "is_program": member.has_program}
+        for name, member in task.members.items()
+    }
     return {
         "tools": task.tool_names,
+        "tool_definitions": json.dumps(definitions, default=str),  # As text, a schema keeps its order.
         "wording": task.wording,
         "task_defaults": needs_of(task),
         "split_version": task.split_version,

@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Mapping, Sequence
 from copy import copy
 from itertools import count
+from pathlib import Path
 from threading import Lock
 from typing import Any
 
@@ -87,7 +88,7 @@ def load_agent(
         TextEnvError: There is no such model, or a setting or a tool is invalid.
     """
     stored = StoredTask.open(run, task_name)
-    folder, config, wording = stored.folder, stored.config, stored.wording
+    folder, config, wording = Path(stored.folder), stored.config, stored.wording
     for name in settings.keys() - _ROLLOUT_SETTINGS:
         if name in TrainSettings.flat_fields():
             raise TextEnvError(f"load_agent takes no {name}: it only plays the run's model, without scoring.")

@@ -1,4 +1,4 @@
-"""Exports a run's model as a standalone folder with a model card."""
+"""Exports a run's model as its base model's folder with new weights, and a model card."""
 
 import json
 import math
@@ -13,43 +13,53 @@ import yaml
 from ..config.layers import is_task_file
 from ..config.secrets import without_secrets
 from ..errors import TextEnvError
-from ..models.loading.parts import is_multimodal
-from ..models.loading.precision import round_to_bfloat16
-from ..models.loading.source import BASE_TEMPLATE_FILE, ModelSource, without_progress_bars
+from ..models.loading.source import BASE_TEMPLATE_FILE, ModelSource, eos_ids, without_progress_bars
+from ..models.policy import window_of
 from ..runs import atomic
 from ..runs.base_model import base_of
 from ..runs.entries import step_of
 from ..runs.folder import Run, run_around, saved_model
 from ..runs.readers import holding_checkpoints
 from ..runs.stored_settings import portable
-from ..runs.trained import SETTINGS_FILE, SPLITS_FILE, file_of
+from ..runs.trained import SETTINGS_FILE, SPLITS_FILE
 from ..runs.writer import check_free
-from .chat_template import REFUSING_TEMPLATE, training_template
-from .model_card import model_card
-
-_PROCESSOR_FILES = "processor_config.json", "preprocessor_config.json", "video_preprocessor_config.json"
+from .exporting import hub
+from .exporting.chat_template import TrainedFormat
+from .exporting.generation_config import write_generation_config
+from .exporting.model_card import model_card
+from .exporting.ollama import modelfile
+from .exporting.published import copy_files, editing, published_folder
+from .exporting.weights import write_weights
 
 
 @holding_checkpoints()
 def export(
     run: Run | str | Path,
     out: str | Path,
-    dtype: str = "float32",
+    dtype: str = "auto",
     *,
     base_model: str | None = None,
     trust_remote_code: bool = False,
+    push_to_hub: bool = False,
+    hub_model_id: str | None = None,
+    hub_private_repo: bool = True,
 ) -> Path:
     """Write a standalone model folder, as `text-env export` does, and return its path.
 
     Args:
         run: A `Run`, or the folder of a run or a checkpoint.
         out: The new folder. It is written atomically.
-        dtype: `float32` or `bfloat16`. An adapter is merged in float32, before any rounding.
+        dtype: `float32`, `bfloat16`, or `auto` for the base model's type. An adapter is merged first.
         base_model: The new place of an adapter's base model, if that has moved.
         trust_remote_code: Whether the model may run the Python code that comes with it.
+        push_to_hub: Whether to upload the folder to the Hugging Face hub.
+        hub_model_id: The repository's name. By default, it is the folder's.
+        hub_private_repo: Whether the repository must be private.
     """
-    if dtype not in ("float32", "bfloat16"):
-        raise TextEnvError(f"dtype must be 'float32' or 'bfloat16', but is {dtype!r}.")
+    if dtype not in ("auto", "float32", "bfloat16"):
+        raise TextEnvError(f"dtype must be 'auto', 'float32' or 'bfloat16', but is {dtype!r}.")
+    if hub_model_id and not push_to_hub:
+        raise TextEnvError("hub_model_id has no effect without push_to_hub. Pass both, or neither.")
     folder, config = saved_model(Path(run.path if isinstance(run, Run) else run))
     check_free(str(out := Path(out).expanduser()), "folder")
     if (out := out.resolve()) == Path.cwd():
@@ -59,44 +69,56 @@ def export(
     source = ModelSource.open(
         str(folder), trust_remote_code, base_of(str(folder), base_model and str(base_model))
     )
-    # If the run stored `auto`, the type that it chose is unknown, and float32 loses nothing.
-    trained_in = "bfloat16" if config.get("dtype") == "bfloat16" else "float32"
-    model = source.load_merged(trained_in, config["load_in_4bit"])
-    if dtype == "bfloat16":
-        round_to_bfloat16(model)
-    run = Run(folder.parent)
-    summary = run.summary if folder == run.final and run.finished else {}
-    if folder.parent.name == "checkpoints" and math.isfinite(step := step_of(folder.name)):
-        summary = {"steps": int(step)}
-    tokenizer, public = source.tokenizer, _public_settings(config) | {"dtype": dtype}
-    base_template, template = tokenizer.chat_template, training_template(tokenizer, config)
-    tokenizer.chat_template = template or REFUSING_TEMPLATE
-    card = model_card(out.name, config, summary, bool(public["task"]), has_template=bool(template))
+    repository = push_to_hub and hub.create_repository(hub_model_id or out.name, hub_private_repo)
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         with atomic.writing(out) as partial, without_progress_bars():
-            model.save_pretrained(partial)
-            tokenizer.save_pretrained(partial)
-            (partial / BASE_TEMPLATE_FILE).write_text(json.dumps(base_template), "utf-8")
-            if is_multimodal(model):
-                first = config["model_name_or_path"], config.get("base_revision")
-                _copy_processor([(source.base, source.revision), first], partial)
-            (partial / SETTINGS_FILE).write_text(yaml.safe_dump(public, sort_keys=False), "utf-8")
-            if (splits := run_around(folder) / SPLITS_FILE).is_file():
-                shutil.copyfile(splits, partial / SPLITS_FILE)
-            (partial / "README.md").write_text(card, encoding="utf-8")
+            partial.mkdir()
+            _write(partial, out.name, source, folder, config, dtype)
             check_free(str(out), "folder")  # Something may have been put there since the export began.
     except OSError as error:
         raise TextEnvError(f"Cannot write {out}: {error.strerror}.") from None
+    if repository:
+        hub.upload(out, repository)
     return out
 
 
-def _copy_processor(models: list[tuple[str, str | None]], out: Path) -> None:
-    """Copy the settings for images and audio, without which other programs refuse a multimodal model."""
-    for name in _PROCESSOR_FILES:
-        files = (file_of(model, name, revision) for model, revision in models)
-        if file := next(filter(None, files), None):
-            shutil.copyfile(file, out / name)
+def _write(
+    out: Path, name: str, source: ModelSource, folder: Path, config: Mapping[str, Any], dtype: str
+) -> None:
+    # If the run stored `auto`, the type that it chose is unknown, and float32 loses nothing.
+    trained_in = "bfloat16" if config.get("dtype") == "bfloat16" else "float32"
+    model, published = source.load_merged(trained_in, config["load_in_4bit"]), published_folder(source)
+    ends = eos_ids(model, source.tokenizer)
+    trained = TrainedFormat.of(config, source.tokenizer, ends)
+    template, ends = trained.template(), ends | trained.dialect.end_ids
+    copy_files(published, source, out)
+    weights_dtype = write_weights(model, published, out, dtype)
+    (out / BASE_TEMPLATE_FILE).write_text(json.dumps(source.tokenizer.chat_template), "utf-8")
+    shutil.rmtree(out / "additional_chat_templates", ignore_errors=True)
+    (out / "chat_template.jinja").write_text(template, "utf-8")
+    with editing(out / "tokenizer_config.json") as fields:
+        fields["chat_template"] = template
+    write_generation_config(out, config, ends)
+    (out / "Modelfile").write_text(modelfile(config, trained, ends, window_of(source.config)), "utf-8")
+    public = _public_settings(config) | {"dtype": trained_in if dtype == "auto" else dtype}
+    (out / SETTINGS_FILE).write_text(yaml.safe_dump(public, sort_keys=False), "utf-8")
+    if (splits := run_around(folder) / SPLITS_FILE).is_file():
+        shutil.copyfile(splits, out / SPLITS_FILE)
+    facts = (
+        bool(public["task"]),
+        trained.is_reproduced_by(template),
+        weights_dtype,
+        trained.dialect.stop_strings,
+    )
+    (out / "README.md").write_text(model_card(name, config, _summary(folder), *facts), "utf-8")
+
+
+def _summary(folder: Path) -> Mapping[str, Any]:
+    if folder.parent.name == "checkpoints" and math.isfinite(step := step_of(folder.name)):
+        return {"steps": int(step)}
+    run = Run(folder.parent)
+    return run.summary if folder == run.final and run.finished else {}
 
 
 def _public_settings(config: Mapping[str, Any]) -> dict[str, Any]:

@@ -15,15 +15,15 @@ from ..config.seeds import keyed_seed
 from ..dialects.chat import system_text
 from ..dialects.codec import Codec
 from ..dialects.dialect import Dialect
-from ..engines.engine import Generation, GenerationRequest, StopCondition
+from ..engines.engine import Constraint, Generation, GenerationRequest, StopCondition
 from ..errors import TextEnvError, warn
 from ..records.episode import Turn
 from ..rollout.players.model import ModelPlayer, segments_of
 from ..rollout.runner import Runner
 from ..server.jobs import Job
 from ..server.prompts import Prompt, Prompter
-from ..server.replies import Completion, Delta, Streamer, complete_turn, valid_calls
-from ..server.requests import STOPPING, ApiError, ChatRequest
+from ..server.replies import Completion, Delta, Streamer, TokenLogprob, complete_turn, valid_calls
+from ..server.requests import SCHEMA_ERRORS, STOPPING, ApiError, ChatRequest
 from ..tasks.task import Task
 
 _REMEMBERED_REPLIES, _CACHED_CONVERSATIONS, _MAX_WAITING = 1024, 32, 1024
@@ -57,6 +57,22 @@ class _Watching:
                 if (delta := self._streamer.advance(self._codec.decode(self._token_ids))) != Delta():
                     self._job.send(delta)
         return is_over
+
+
+class _Guarded:
+    """A constraint that refuses only its own request, if its schema proves too complex in mid-turn."""
+
+    def __init__(self, inner: Constraint, job: Job) -> None:
+        self._inner, self._job, self.allowed = inner, job, inner.allowed
+
+    def advance(self, token: int) -> bool:
+        try:
+            is_complete = self._inner.advance(token)
+        except TextEnvError as error:
+            self._job.send(ApiError(str(error), "invalid_value"))
+            return True
+        self.allowed = self._inner.allowed
+        return is_complete
 
 
 class ModelServer:
@@ -159,20 +175,23 @@ class ModelServer:
         prompt, options = self._prompter.prompt(request), request.options
         admitted = _Admitted(job, request, prompt, self._dialect.following(prompt.added.text))
         ids, count = prompt.token_ids, options.token_limit or player.max_new_tokens
-        stop = request.turn_options.stop_condition(admitted.dialect, self._codec, request.tools)
         room = min(filter(None, [count, self._limit and self._limit - len(ids)]))
         try:
-            constraint = self._constraints.for_turn(stop, request.tools, None, room, room)
-        except TextEnvError as error:
+            stop, constraint = self._constraints.for_request(
+                request.turn_options, admitted.dialect, self._codec, request.tools, None, room, room
+            )
+        except (TextEnvError, *SCHEMA_ERRORS) as error:
             raise ApiError(str(error), "invalid_value", "tools") from None
+        seed = secrets.randbits(62) if options.seed is None else keyed_seed(options.seed, request.keys[-1])
         generation = GenerationRequest(
             ids,
             room,
             replace(player.sampling, **options.sampling),
-            (secrets.randbits(62) if options.seed is None else keyed_seed(options.seed, request.keys[-1]),),
+            (seed, job.choice) if job.choice else (seed,),
             player.eos_ids | self._dialect.end_ids,
             _Watching(stop, admitted, self._codec),
-            constraint,
+            constraint and _Guarded(constraint, job),
+            options.top_logprobs,
         )
         if options.stream:
             job.send(Delta())
@@ -193,10 +212,24 @@ class ModelServer:
         turn = Turn(0, 0, text, thought=parsed.thought, ending=dialect.ending_of(text) or eos)
         complete_turn(turn, parsed, dialect, request)
         call_ids = [f"c{secrets.token_hex(4)}" for _ in valid_calls(turn)]
-        completion = Completion(turn, call_ids, len(generation.request.prompt_ids), len(ids))
+        logprobs = (
+            self._logprobs(generation) if request.options.logprobs or request.options.top_logprobs else None
+        )
+        completion = Completion(turn, call_ids, len(generation.request.prompt_ids), len(ids), logprobs)
         self._prompter.remember(request, [*admitted.prompt.segments, *segments], completion)
         self._recent.append(generation.context)
         admitted.job.send(completion)
+
+    def _logprobs(self, generation: Generation) -> list[TokenLogprob]:
+        """Describe each token but the one that only ends the turn. A forced token is certain."""
+        ids, codec, described = generation.token_ids, self._codec, []
+        texts = codec.token_texts(ids)[: len(ids) - (ids[-1] in generation.request.eos_ids)]
+        for index, text in enumerate(texts):
+            certain = {ids[index]: 0.0} if generation.request.alternatives else {}
+            likeliest = generation.alternatives.get(index, certain).items()
+            others = [TokenLogprob(codec.piece([token]), logprob) for token, logprob in likeliest]
+            described.append(TokenLogprob(text, generation.logprobs[index], others))
+        return described
 
 
 def _fail(job: Job, error: Exception) -> None:

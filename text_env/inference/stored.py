@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -10,9 +10,11 @@ from ..config.settings import PlaySettings
 from ..errors import TextEnvError
 from ..records.episode import Problem
 from ..rollout.runner import Runner
+from ..runs.base_model import is_adapter
 from ..runs.folder import saved_model
 from ..runs.readers import holding_checkpoints
 from ..runs.stored_settings import portable
+from ..runs.trained import SETTINGS_FILE, file_of
 from ..tasks.data.rows import Row
 from ..tasks.defaults import resolve
 from ..tasks.questions import Question
@@ -51,8 +53,8 @@ class WordedTask(Task):
 
 @dataclass(frozen=True)
 class StoredTask:
-    folder: Path
-    """The model's folder."""
+    folder: Path | str
+    """The model's folder, or its name on the hub."""
     config: dict[str, Any]
     wording: Mapping[str, Any]
     _hold: ExitStack
@@ -70,6 +72,21 @@ class StoredTask:
                     else f"This run trained on several tasks. Pass one as task_name: {', '.join(wordings)}."
                 )
             return cls(folder, config, wordings[task_name], held.pop_all())
+
+    @classmethod
+    def of_model(cls, name: str, task_name: str | None) -> Self:
+        """Open a run or an export, also on the hub. Any other model is prompted as it is behind a program."""
+        name = str(Path(name).expanduser()) if name.startswith("~") else name
+        if Path(name).is_dir() and not (file_of(name, "config.json") or is_adapter(name)):
+            return cls.open(name, task_name)
+        if settings := file_of(name, SETTINGS_FILE):
+            stored = cls.open(settings.parent, task_name)
+            return stored if Path(name).is_dir() else replace(stored, folder=name)
+        if task_name is not None:
+            raise TextEnvError(f"{name} was not trained by text-env, so it takes no task_name.")
+        return cls(
+            name, {}, Task(rollout=lambda row, llm: None, data=[{"row": 0}, {"row": 1}]).wording, ExitStack()
+        )
 
     def load(self, tools: Any, settings: Mapping[str, Any]) -> tuple[Runner, WordedTask, PlaySettings]:
         task = WordedTask(self.wording, tools)

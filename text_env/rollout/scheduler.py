@@ -5,7 +5,7 @@ the caller's thread must stay free of an event loop: a notebook already runs one
 """
 
 import types
-from collections.abc import Callable, Coroutine, Generator, Sequence, Set
+from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence, Set
 from concurrent.futures import Future, wait
 from queue import Empty, SimpleQueue
 from typing import Any, Final, Generic, Literal, TypeVar, cast
@@ -15,12 +15,22 @@ from .execution.threads import QuickJob, ThreadPool, cancel_all
 
 Result = TypeVar("Result")
 _BATCH: Final = "batch"
+Ahead = Callable[[], Iterable[GenerationRequest]]
 
 
 async def generate(request: GenerationRequest) -> Generation:
     """Wait until the engine has generated the tokens for `request`, in a batch with other episodes."""
     generation: Generation = await _suspend(request)
     return generation
+
+
+async def generate_ahead(requests: Ahead) -> None:
+    """Let later requests of this episode share a batch with its current one.
+
+    `requests` is called whenever the episode is being decoded, and returns those that have become known
+    since. The episode must still `generate` each of them, which then takes no time.
+    """
+    await _suspend(requests)
 
 
 async def result_of(future: Future[Result]) -> Result:
@@ -55,7 +65,9 @@ async def leave_batch() -> None:
 
 
 @types.coroutine
-def _suspend(awaited: GenerationRequest | Future[Any] | Literal["batch"] | None) -> Generator[Any, Any, Any]:
+def _suspend(
+    awaited: GenerationRequest | Future[Any] | Ahead | Literal["batch"] | None,
+) -> Generator[Any, Any, Any]:
     return (yield awaited)
 
 
@@ -87,7 +99,10 @@ class Scheduler(Generic[Result]):
         self._ready = SimpleQueue[tuple[int, Generation | None]]()  # Episodes to resume, with what to send.
         self._futures: dict[int, Future[Any]] = {}  # Episodes that wait for another thread.
         self._requests: dict[int, GenerationRequest] = {}  # Requests that the engine has not received yet.
-        self._decoding: dict[GenerationRequest, int] = {}  # Requests that the engine is working on.
+        # The engine is working on these. One that was made ahead has no episode waiting for it.
+        self._decoding: dict[GenerationRequest, int | None] = {}
+        self._ahead: dict[int, Ahead] = {}
+        self._made_ahead: dict[GenerationRequest, Generation] = {}
         self._contexts: dict[int, list[int]] = {}  # The latest tokens of each episode in the batch.
         self._in_batch: set[int] = set()  # Episodes that may still make a request.
         self._late: set[int] = set()  # Those among them that no batch waits for.
@@ -101,7 +116,7 @@ class Scheduler(Generic[Result]):
         for index in range(len(episodes)):
             self._ready.put((index, None))
         try:
-            while len(self._results) < len(episodes):
+            while len(self._results) < len(episodes) or self._decoding:
                 if self._decoding and not (self._overlap and self._ready.qsize()):
                     self._step_engine()
                     continue
@@ -138,7 +153,14 @@ class Scheduler(Generic[Result]):
             self._results[index] = finished.value
             self._remove_from_batch(index)
             return
-        if isinstance(awaited, GenerationRequest):
+        if callable(awaited):
+            self._ahead[index] = awaited
+            self._resume(index, episode, None)
+        elif awaited in self._made_ahead:
+            self._ready.put((index, self._made_ahead.pop(awaited)))
+        elif awaited in self._decoding:
+            self._decoding[awaited] = index
+        elif isinstance(awaited, GenerationRequest):
             self._requests[index], self._contexts[index] = awaited, awaited.prompt_ids
         elif isinstance(awaited, Future):
             self._futures[index] = awaited
@@ -183,8 +205,14 @@ class Scheduler(Generic[Result]):
 
     def _step_engine(self) -> None:
         assert self._engine is not None
+        for index in sorted(self._ahead.keys() & self._decoding.values()) if self._ahead else ():
+            for request in self._ahead[index]():
+                self._decoding[request] = None
+                self._engine.add(request)
         in_tools = [self._contexts[index] for index in self._futures if index in self._contexts]
         for generation in self._engine.step(keep_cached=in_tools):
-            index = self._decoding.pop(generation.request)
-            self._contexts[index] = generation.context
-            self._ready.put((index, generation))
+            if (waiting := self._decoding.pop(generation.request)) is None:
+                self._made_ahead[generation.request] = generation
+            else:
+                self._contexts[waiting] = generation.context
+                self._ready.put((waiting, generation))

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NamedTuple
 
 from ..config.secrets import without_secrets
 from ..dialects.stopping import TurnOptions
+from ..engines.engine import GenerationRequest
 from ..records.episode import Call, CallError, End, Episode, Reward, Turn
 from ..records.history import TextHistory
 from ..records.segment import Segment
@@ -21,6 +22,16 @@ from .scoring.reward_dicts import read_reward
 TRUNCATIONS = ("max_turns", "max_length")
 
 
+class NextTurn(NamedTuple):
+    """All that a model needs to write a turn."""
+
+    token_ids: list[int]
+    tools: Mapping[str, Tool]
+    options: TurnOptions
+    sampling_key: tuple[int, ...] | None
+    legal_calls: list[Call] | None = None
+
+
 @dataclass(eq=False)
 class EpisodeState:
     """Everything that changes while one episode is played. The methods that use `code` are blocking."""
@@ -32,6 +43,8 @@ class EpisodeState:
     """The sampling seed. With None, each turn draws a seed from torch's global generator."""
     code: TaskCode = field(default_factory=lambda: ThreadCode(ThreadWorker(threaded=False)))
     turn_options: TurnOptions = field(default_factory=TurnOptions)
+    request: GenerationRequest | None = None
+    """The engine's request for the next turn, if it has been made ahead of the turn."""
     reference_for_judge: str = ""
     tool_errors: dict[int, ToolError] = field(default_factory=dict)
     """The exceptions of tools, by the index of the call in `episode.calls`."""
@@ -68,6 +81,12 @@ class EpisodeState:
     def sampling_key(self) -> tuple[int, ...] | None:
         """The key of the next turn's draws. It names the context, as token positions start again in each."""
         return None if self.seed is None else (self.seed, self.context + 1)
+
+    @property
+    def next_turn(self) -> NextTurn:
+        return NextTurn(
+            self.history.token_ids, self.tools, self.turn_options, self.sampling_key, self.legal_calls
+        )
 
     @property
     def opening(self) -> str:

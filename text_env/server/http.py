@@ -5,17 +5,19 @@ import ipaddress
 import json
 import socket
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from functools import partial
 from threading import Thread
 from typing import Any, cast
 from weakref import WeakSet
 
 from ..errors import TextEnvError
+from .completions import ChatResponder
 from .jobs import Authorise, Event, Job, Submit
 from .replies import Completion, Delta
 from .requests import STOPPING, ApiError, read_request
-from .responses import Responder
+from .responses.outputs import ResponsesResponder
+from .responses.store import ResponseStore
 
 try:
     import uvicorn
@@ -31,6 +33,7 @@ except ModuleNotFoundError:
         "The server needs starlette and uvicorn. Install them with: pip install starlette uvicorn"
     ) from None
 
+_Responder = ChatResponder | ResponsesResponder
 _KEEP_ALIVE_SECONDS = 600  # A client must not reuse a connection just as the server closes it.
 _LARGEST_UPLOADS, _MIN_UPLOAD_BYTES = 32, 2**27  # Unfinished requests may hold the more of these together.
 
@@ -51,7 +54,7 @@ class Server:
         """`on_refusal` is told of each error that a client with a valid key gets, and of that key."""
         self._on_refusal = on_refusal
         self._authorise, self._model, self._max_bytes = authorise, model, max_bytes
-        self._created = int(time.time())
+        self._created, self._responses = int(time.time()), ResponseStore()
         self._jobs, self._is_closing = WeakSet[Job](), False
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -63,6 +66,7 @@ class Server:
         routes = [
             Route("/v1/models", self._list_models),
             Route("/v1/chat/completions", self._complete, methods=["POST"]),
+            Route("/v1/responses", self._respond, methods=["POST"]),
         ]
         handlers: dict[Any, Any] = dict.fromkeys([ApiError, HTTPException, ClientDisconnect], self._refuse)
         uploads = Uploads(max(_LARGEST_UPLOADS * max_bytes, _MIN_UPLOAD_BYTES))
@@ -111,7 +115,7 @@ class Server:
         if isinstance(error, ClientDisconnect):
             return Response(status_code=400)
         if not isinstance(error, ApiError):
-            message = "This server has only GET /v1/models and POST /v1/chat/completions."
+            message = "This server has only GET /v1/models, POST /v1/chat/completions and POST /v1/responses."
             error = ApiError(message, "unknown_url", None, getattr(error, "status_code", 404))
         if self._on_refusal and self._authorise(key := _key_of(request)):
             self._on_refusal(error, key)
@@ -123,21 +127,29 @@ class Server:
         return _json({"object": "list", "data": [model]})
 
     async def _complete(self, request: Request) -> Response:
+        return await self._answer(request, lambda body: ChatResponder(read_request(body), self._model))
+
+    async def _respond(self, request: Request) -> Response:
+        key = _key_of(request)
+        return await self._answer(
+            request, lambda body: ResponsesResponder(body, self._model, self._responses, key)
+        )
+
+    async def _answer(self, request: Request, read: Callable[[bytes], _Responder]) -> Response:
         submit = self._admit(request)
         # A large request takes long to read, and the event loop must go on serving the others.
-        job = Job(await asyncio.to_thread(read_request, await self._body(request)))
+        responder = await asyncio.to_thread(read, await self._body(request))
         if self._is_closing:
             raise ApiError(*STOPPING)
-        self._jobs.add(job)
-        submit(job)
-        responder = Responder(self._model)
-        event = await _first_event(job, request.receive)
-        if isinstance(event, ApiError):
-            raise event
-        if job.request.options.stream:
-            return StreamingResponse(_stream(job, event, responder), media_type="text/event-stream")
-        assert isinstance(event, Completion)
-        return _json(responder.whole(event))
+        options = responder.request.options
+        jobs = [Job(responder.request, choice) for choice in range(options.n)]
+        self._jobs.update(jobs)
+        for job in jobs:
+            submit(job)
+        events = await _first_events(jobs, request.receive)
+        if options.stream:
+            return StreamingResponse(_stream(jobs, events, responder), media_type="text/event-stream")
+        return _json(responder.whole(cast(list[Completion], events)))
 
     async def _body(self, request: Request) -> bytes:
         body, declared = bytearray(), int(request.headers.get("content-length", 0))
@@ -164,33 +176,46 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
-async def _first_event(job: Job, disconnected: Callable[[], Awaitable[Any]]) -> Event:
-    event, gone = asyncio.ensure_future(job.events.get()), asyncio.ensure_future(disconnected())
+async def _first_events(jobs: Sequence[Job], disconnected: Callable[[], Awaitable[Any]]) -> list[Event]:
+    """Return each job's first event. If one is refused or the client leaves, all of them are abandoned."""
+
+    async def first(job: Job) -> Event:
+        if isinstance(event := await job.events.get(), ApiError):
+            raise event
+        return event
+
+    async def in_order() -> list[Event]:
+        return [await first(job) for job in jobs]
+
+    events, gone = asyncio.ensure_future(in_order()), asyncio.ensure_future(disconnected())
     try:
-        await asyncio.wait([event, gone], return_when=asyncio.FIRST_COMPLETED)
+        await asyncio.wait([events, gone], return_when=asyncio.FIRST_COMPLETED)
+        if not events.done():
+            raise ClientDisconnect
+        return events.result()
+    except BaseException:
+        for job in jobs:
+            job.is_abandoned = True
+        raise
     finally:
-        job.is_abandoned = event.cancel()
+        events.cancel()
         gone.cancel()
-    if job.is_abandoned:
-        raise ClientDisconnect
-    return event.result()
 
 
-async def _stream(job: Job, event: Event, responder: Responder) -> AsyncIterator[str]:
+async def _stream(jobs: Sequence[Job], firsts: Sequence[Event], responder: _Responder) -> AsyncIterator[str]:
     try:
-        yield _lines([responder.first_chunk()])
-        while isinstance(event, Delta):
-            yield _lines(responder.chunks(event))
-            event = await job.events.get()
-        with_usage = bool(job.request.options.stream_options.get("include_usage"))
-        last = [event.body] if isinstance(event, ApiError) else responder.last_chunks(event, with_usage)
-        yield _lines(last) + "data: [DONE]\n\n"
+        for job, event in zip(jobs, firsts, strict=True):
+            yield "".join(responder.begin())
+            while isinstance(event, Delta):
+                yield "".join(responder.advance(event))
+                event = await job.events.get()
+            if isinstance(event, ApiError):
+                yield "".join(responder.fail(event))
+                return
+            yield "".join(responder.finish(event))
     finally:
-        job.is_abandoned = True
-
-
-def _lines(chunks: Iterable[dict[str, Any]]) -> str:
-    return "".join(f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
+        for job in jobs:
+            job.is_abandoned = True
 
 
 def _json(body: dict[str, Any], status: int = 200) -> Response:

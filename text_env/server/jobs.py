@@ -11,10 +11,13 @@ Event = Delta | Completion | ApiError
 
 
 class Job:
-    """A request that waits for its reply. Create it on the server's event loop."""
+    """A request, or one of its `n` choices, that waits for its reply.
 
-    def __init__(self, request: ChatRequest) -> None:
-        self.request = request
+    Create it on the server's event loop.
+    """
+
+    def __init__(self, request: ChatRequest, choice: int = 0) -> None:
+        self.request, self.choice = request, choice
         self.is_abandoned = False
         """Whether nobody waits for the reply any more."""
         self.events = asyncio.Queue[Event]()

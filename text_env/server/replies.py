@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from ..dialects.dialect import Dialect, ParsedTurn
 from ..dialects.tools import arguments
@@ -17,6 +18,15 @@ class Delta:
     content: str = ""
     thought: str = ""
 
+    def __add__(self, later: "Delta") -> "Delta":
+        return Delta(self.content + later.content, self.thought + later.thought)
+
+
+class TokenLogprob(NamedTuple):
+    text: str
+    logprob: float
+    alternatives: Sequence["TokenLogprob"] = ()
+
 
 @dataclass(frozen=True)
 class Completion:
@@ -25,6 +35,10 @@ class Completion:
     """One for each of `valid_calls(turn)`."""
     prompt_tokens: int
     completion_tokens: int
+    logprobs: Sequence[TokenLogprob] | None = None
+
+    def rest_after(self, sent: Delta) -> Delta:
+        return Delta(self.turn.said[len(sent.content) :], self.turn.thought[len(sent.thought) :])
 
     @property
     def message(self) -> Message:
@@ -54,6 +68,8 @@ def complete_turn(turn: Turn, parsed: ParsedTurn, dialect: Dialect, request: Cha
         said = "\n".join(
             [said, *(str(call.arguments).strip() for call in calls if call.error == "malformed")]
         )
+    if request.reply_schema is not None and not valid_calls(turn):
+        said = said.strip().removeprefix(getattr(dialect, "keyword", None) or "")  # An answer line keeps it.
     stops = [visible.index(stop) for stop in request.stop if stop in visible]
     turn.said = said.strip().removesuffix(visible[min(stops) :].strip() if stops else "").strip()
     is_whole = stops or turn.ending or parsed.answer is not None or dialect.is_over(visible, len(visible))
@@ -86,7 +102,7 @@ class Streamer:
         thought = parsed.thought if content else parsed.thought[: -self._held].rstrip()
         content, sent = content[: -self._held].rstrip(), self._sent
         delta = Delta(_after(sent.content, content), _after(sent.thought, thought))
-        self._sent = Delta(sent.content + delta.content, sent.thought + delta.thought)
+        self._sent = sent + delta
         return delta
 
 

@@ -208,7 +208,7 @@ class Task:
         self.earlier_records: list[SplitRecord] = []
         """The splits of other data that the model was trained on. A run passes them on with its own."""
         self._tools_by_class: dict[type, dict[str, Tool]] = {}
-        self._offered_tools: dict[str, None] = {}
+        self._offered_tools: dict[str, dict[str, Any]] = {}
         self._rows_are_checked = False
 
     @property
@@ -377,8 +377,14 @@ class Task:
         """The names of the tools that any problem has offered so far, and of the shared tools."""
         return list(self._offered_tools | self.shared_tools)
 
-    def note_offered(self, names: Iterable[str]) -> None:
-        self._offered_tools |= dict.fromkeys(names)
+    @property
+    def tool_definitions(self) -> list[dict[str, Any]]:
+        """The definitions of those tools, in OpenAI's format."""
+        shared = {name: tool.definition for name, tool in self.shared_tools.items()}
+        return list((self._offered_tools | shared).values())
+
+    def note_offered(self, tools: Mapping[str, Tool]) -> None:
+        self._offered_tools |= {name: tool.definition for name, tool in tools.items()}
 
     def tools_for(self, simulation: Simulation) -> dict[str, Tool]:
         if isinstance(simulation, Question) and self._follows_rows:

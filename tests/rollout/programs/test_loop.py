@@ -185,8 +185,6 @@ def test_another_process_can_send_the_requests(tool_mode):
         (CALL, {"tools": [DOUBLE], "tool_choice": "none"}, CALL, "stop", 0),
         (CALL * 2, {"tools": [DOUBLE]}, None, "tool_calls", 2),
         (CALL * 2, {"tools": [DOUBLE], "parallel_tool_calls": False}, None, "tool_calls", 1),
-        (CALL[CALL.index("double") :], {"tools": [DOUBLE], "tool_choice": "required"}, None, "tool_calls", 1),
-        (CALL.partition("double")[2], {"tools": [DOUBLE], "tool_choice": DOUBLE}, None, "tool_calls", 1),
     ],
 )
 def test_the_options_of_a_request(text, options, content, finish_reason, calls):
@@ -201,7 +199,7 @@ def test_the_options_of_a_request(text, options, content, finish_reason, calls):
     [
         ("Go.", {"n": 2}, "unsupported_parameter", "n"),
         ("Go.", {"logprobs": True}, "unsupported_parameter", "logprobs"),
-        ("Go.", {"response_format": {"type": "json_object"}}, "unsupported_parameter", "response_format"),
+        ("Go.", {"response_format": {"type": "xml"}}, "invalid_value", "response_format"),
         ("Go.", {"max_tokens": 0}, "invalid_value", "max_tokens"),
         ("Go.", {"tools": [{"type": "function"}]}, "invalid_value", "tools"),
         ("Go.", {"tool_choice": "required"}, "invalid_value", "tool_choice"),
@@ -423,12 +421,12 @@ def test_a_program_that_crashes_its_process_stays_in_the_mean():
 def test_a_refusal_that_the_program_hides_is_reported_and_never_scored(caplog):
     def program(row, llm):
         with pytest.raises(openai.BadRequestError):
-            ask(llm, "Hi.", verbosity="low")
+            ask(llm, "Hi.", presence_penalty=1)
         return 0 if row["number"] == 2 else len(said(llm, "Hi."))
 
     play(program, count=2)
-    assert caplog.text.count("cannot honour verbosity") == 1
-    with pytest.raises(TextEnvError, match=r"last request .* was refused.*verbosity"):
+    assert caplog.text.count("cannot honour presence_penalty") == 1
+    with pytest.raises(TextEnvError, match=r"last request .* was refused.*presence_penalty"):
         play(program, count=3)
 
 

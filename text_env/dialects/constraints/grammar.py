@@ -6,6 +6,7 @@ The punctuation comes from example calls that the dialect has written, so no cal
 import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from ...records.episode import Call
@@ -40,23 +41,48 @@ class _Slot(NamedTuple):
     """A quotation mark around the text, which the text then cannot escape or contain."""
 
 
+class JsonAnswer(NamedTuple):
+    """An answer that follows a schema, and the dialect's text around it."""
+
+    before: str
+    schema: Mapping[str, Any]
+    after: str
+
+
 class CallGrammar:
     """`special` has the ids of the tokens that match no text. A value cannot contain a `reserved` string."""
 
-    def __init__(self, write: Write, special: Mapping[str, int], reserved: Sequence[str]) -> None:
-        self._write, self._special, self._reserved = write, special, reserved
+    def __init__(
+        self, write: Write, special: Mapping[str, int], reserved: Sequence[str], is_lenient: bool = False
+    ) -> None:
+        """A lenient grammar ignores the keywords of a schema that it cannot enforce."""
+        self._write, self._special, self._reserved, self._is_lenient = write, special, reserved, is_lenient
         longest_first = sorted(special, key=len, reverse=True)
         self._special_pattern = re.compile(f"({'|'.join(map(re.escape, longest_first)) or '(?!)'})")
         self._rules: dict[tuple[str, str], str] = {}
-        self._head = write([Call(_NAME, {})]).partition(_NAME)[0]
 
-    def lark(self, tools: Sequence[Tool], several: bool, instead: str = "") -> str:
-        """Return the grammar of one call, or of several. The turn may also be only the text `instead`."""
+    def lark(
+        self, tools: Sequence[Tool], several: bool, instead: str = "", answer: JsonAnswer | None = None
+    ) -> str:
+        """Return the grammar of one call, or of several.
+
+        The turn may also be `answer`, or the text `instead`.
+        """
         calls = [self._call(tool, []) for tool in tools]
         calls += [f"{self._call(tool, [Call(_NAME, {})])} calls" for tool in tools if several]
-        starts = [f"{self._literal(self._head)} calls", *([self._literal(instead)] if instead else [])]
-        rules = (f"{name}{options}: {body}" for (body, options), name in self._rules.items())
-        return "\n".join([f"start: {' | '.join(starts)}", f"calls: {' | '.join(calls)}", *rules])
+        starts = [f"{self._literal(self._head)} calls"] if tools else []
+        starts += [self._literal(instead)] if instead else []
+        if answer:
+            starts.append(
+                f"{self._literal(answer.before)} {self._json(answer.schema)} {self._literal(answer.after)}"
+            )
+        rules = [f"{name}{options}: {body}" for (body, options), name in self._rules.items()]
+        rules += [f"calls: {' | '.join(calls)}"] if tools else []
+        return "\n".join([f"start: {' | '.join(starts)}", *rules])
+
+    @cached_property
+    def _head(self) -> str:
+        return self._write([Call(_NAME, {})]).partition(_NAME)[0]
 
     def _call(self, tool: Tool, later: list[Call]) -> str:
         """Describe the text from a tool's name to the end of the turn, or to the next call's name."""
@@ -152,10 +178,9 @@ class CallGrammar:
             parts.append(f"~(/{_ANY}/ ({reserved}) /{_ANY}/)")
         return " & ".join(parts)
 
-    def _json(self, schema: Schema, comma: str = ", ", colon: str = ": ") -> str:
-        options = {"item_separator": comma, "key_separator": colon, "whitespace_flexible": False}
-        guided = _for_llguidance(schema) | {"x-guidance": options | {"coerce_one_of": True}}
-        return self._rule(f"%json {json.dumps(guided)}")
+    def _json(self, schema: Mapping[str, Any], comma: str = ", ", colon: str = ": ") -> str:
+        options = {"item_separator": comma, "key_separator": colon, "lenient": self._is_lenient}
+        return self._rule(json_rule(schema, **options))
 
     def _literal(self, text: str) -> str:
         return " ".join(
@@ -167,6 +192,11 @@ class CallGrammar:
     def _rule(self, body: str, options: str = "", is_terminal: bool = False) -> str:
         """Return the name of the rule with this body, and add it if it is new."""
         return self._rules.setdefault((body, options), f"{'T' if is_terminal else 'r'}{len(self._rules)}")
+
+
+def json_rule(schema: Mapping[str, Any], **options: Any) -> str:
+    options |= {"whitespace_flexible": False, "coerce_one_of": True}
+    return f"%json {json.dumps(_for_llguidance(dict(schema)) | {'x-guidance': options})}"
 
 
 def _slots(tool: Tool, key: str, number: int, render: _Render) -> Iterator[_Slot]:

@@ -19,6 +19,18 @@ def all_but(banned: Iterable[int], vocabulary_size: int) -> bytes:
     return np.packbits(bits, bitorder="little").tobytes()
 
 
+def fault_of(lark: str) -> str | None:
+    """Return why a grammar cannot be compiled, or None. llguidance limits the work that this takes."""
+    from llguidance import LLMatcher
+
+    has_failed, messages = LLMatcher.validate_grammar_with_warnings(LLMatcher.grammar_from_lark(lark))
+    return _first_line(messages[0]) if has_failed else None
+
+
+def _first_line(message: str) -> str:
+    return message.strip().partition("\n")[0]
+
+
 class Vocabulary:
     """A tokenizer as llguidance needs it. Building one takes about a second."""
 
@@ -28,7 +40,7 @@ class Vocabulary:
         try:
             self.tokenizer = from_tokenizer(tokenizer)
         except ValueError as error:
-            raise TextEnvError(f"--constrain cannot read this model's tokenizer: {error}") from None
+            raise TextEnvError(f"A schema cannot be enforced with this model's tokenizer: {error}") from None
         added = tokenizer.added_tokens_decoder.items()
         self.special = {token.content: i for i, token in added if self.tokenizer.is_special_token(i)}
         """The tokens that a grammar must name by their ids, because they match no text."""
@@ -50,7 +62,7 @@ class Grammar:
             vocabulary.tokenizer, LLMatcher.grammar_from_lark(lark), log_level=0, limits=limits
         )
         if self._start.is_error():
-            raise ValueError(self._start.get_error().strip().partition("\n")[0])
+            raise ValueError(_first_line(self._start.get_error()))
         self._masks: dict[tuple[str, str], bytes | None] = {}
 
     def matcher(self) -> "GrammarMatcher":
@@ -79,8 +91,9 @@ class GrammarMatcher:
     def allowed(self) -> TokenSet:
         mask = self._matcher.compute_bitmask()
         if self._matcher.is_error():
-            reason = self._matcher.get_error().strip().partition("\n")[0]
-            raise TextEnvError(f"A tool's schema is too complex to constrain a call: {reason}")
+            raise TextEnvError(
+                f"A schema is too complex to enforce: {_first_line(self._matcher.get_error())}"
+            )
         return _token_set(mask)
 
     @property

@@ -38,7 +38,7 @@ class VLLMEngine(Engine):
         publish: Returns a policy's weights in a place that the servers can read. The main process calls it.
     """
 
-    is_remote = True
+    is_remote, applies_constraints = True, False
 
     def __init__(
         self,

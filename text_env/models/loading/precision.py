@@ -11,7 +11,6 @@ from ...errors import TextEnvError, warn
 from ..forward.passes import Model
 from .parts import expert_weights
 
-_DROPPED_BITS = 16  # bfloat16 is the upper half of float32.
 _ROUNDED_AT_ONCE = 2**24
 
 
@@ -54,22 +53,18 @@ def warn_of_unquantised_experts(model: Model, name: str) -> None:
         )
 
 
-def round_to_bfloat16(model: Model) -> None:
-    """Round float32 weights stochastically, so that each keeps its value in expectation.
+def rounded(weight: Tensor, dtype: torch.dtype, seed: int) -> Tensor:
+    """Round a weight stochastically, so that each number keeps its value in expectation.
 
     Training changes most weights by less than half the gap between two bfloat16 numbers. Rounding to the
     nearest one would take those weights back to where they started.
     """
-    generator = torch.Generator().manual_seed(0)
-    kept = [f".{name}." for name in model._keep_in_fp32_modules_strict or ()]
-    for path, weight in model.named_parameters():
-        if weight.dtype == torch.float32 and not any(name in f".{path}." for name in kept):
-            chunks = weight.data.flatten().split(_ROUNDED_AT_ONCE)
-            weight.data = torch.cat([_rounded(chunk, generator) for chunk in chunks]).view(weight.shape)
-
-
-def _rounded(numbers: Tensor, generator: torch.Generator) -> Tensor:
-    """Add noise to the bits that will be dropped. It carries over with the probability of rounding up."""
-    noise = torch.randint(2**_DROPPED_BITS, numbers.shape, generator=generator, dtype=torch.int32)
-    bits = (numbers.view(torch.int32) + noise) >> _DROPPED_BITS
-    return bits.to(torch.int16).view(torch.bfloat16)
+    if dtype.itemsize >= weight.itemsize:
+        return weight.to(dtype)
+    generator, parts = torch.Generator().manual_seed(seed), []
+    for exact in weight.flatten().split(_ROUNDED_AT_ONCE):
+        error = exact - (nearest := exact.to(dtype))
+        other = nearest.nextafter(torch.full_like(nearest, torch.inf).copysign(error).to(dtype))
+        takes_other = torch.rand(exact.shape, generator=generator) < error / (other - nearest)
+        parts.append(other.where(takes_other, nearest))
+    return torch.cat(parts).view(weight.shape)

@@ -98,7 +98,8 @@ class ModelSource:
         Merging into bfloat16 or quantised weights would round much of the adapter's change away.
         """
         dtype = precision.resolve_dtype(dtype, device)
-        if dtype == "bfloat16" and not self.is_adapter and precision_of(self.name).get("dtype") == "float32":
+        is_float32 = not self.is_adapter and self.config.dtype == torch.float32
+        if dtype == "bfloat16" and is_float32 and precision_of(self.name).get("dtype") == "float32":
             warn(
                 f"{self.name} holds trained float32 weights, and bfloat16 may round much of that training "
                 "away. To keep it, first run text-env export with --dtype bfloat16."

@@ -89,6 +89,9 @@ class EndpointPlayer(Player):
         }
         if tools and (call := asked.required_call) is not None:
             options["tool_choice"] = {"type": "function", "function": {"name": call}} if call else "required"
+        if asked.reply_schema is not None:
+            described = {"name": "reply", "schema": asked.reply_schema}
+            options["response_format"] = {"type": "json_schema", "json_schema": described}
         return options | {"top_k": options["top_k"] or None}
 
     def _messages(self, state: EpisodeState) -> list[dict[str, Any]]:

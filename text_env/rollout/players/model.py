@@ -16,7 +16,7 @@ from ...engines.engine import Engine, Generation, GenerationRequest, SamplingPar
 from ...errors import TextEnvError
 from ...records.segment import Segment
 from ..scheduler import generate
-from ..state import EpisodeState
+from ..state import EpisodeState, NextTurn
 from .player import Player, WrittenTurn
 
 
@@ -38,23 +38,25 @@ class ModelPlayer(Player):
         self.engine, self.tokenizer, self.sampling = engine, tokenizer, sampling
         self.max_new_tokens, self.eos_ids = max_new_tokens, frozenset(eos_ids)
         self.context_window, self._max_length = engine.context_window, max_length
-        self.constraints = Constraints(constrain, tokenizer, self.eos_ids)
+        self.constraints = Constraints(constrain, tokenizer, self.eos_ids, engine.applies_constraints)
 
     async def take_turn(
         self, state: EpisodeState, dialect: Dialect, codec: Codec, max_length: int | None
     ) -> WrittenTurn:
-        options = state.turn_options
-        stop = options.stop_condition(dialect, codec, state.tools)
-        request = self.request(state.history.token_ids, max_length, state.sampling_key, stop, dialect.end_ids)
-        room = min(options.token_limit or request.max_new_tokens, request.max_new_tokens)
-        limit = self.max_new_tokens or sys.maxsize
-        request = replace(
-            request,
-            max_new_tokens=room,
-            sampling=replace(request.sampling, **options.sampling) if options.sampling else request.sampling,
-            constraint=self.constraints.for_turn(stop, state.tools, state.legal_calls, limit, room),
-        )
+        request = state.request or self.request_for(state.next_turn, dialect, codec, max_length)
         return WrittenTurn(segments_of(await generate(request), codec))
+
+    def request_for(
+        self, turn: NextTurn, dialect: Dialect, codec: Codec, max_length: int | None
+    ) -> GenerationRequest:
+        options = turn.options
+        request = self.request(turn.token_ids, max_length, turn.sampling_key, end_ids=dialect.end_ids)
+        room = min(options.token_limit or request.max_new_tokens, request.max_new_tokens)
+        stop, constraint = self.constraints.for_request(
+            options, dialect, codec, turn.tools, turn.legal_calls, self.max_new_tokens or sys.maxsize, room
+        )
+        sampling = replace(request.sampling, **options.sampling) if options.sampling else request.sampling
+        return replace(request, max_new_tokens=room, sampling=sampling, stop=stop, constraint=constraint)
 
     def request(
         self,

@@ -6,10 +6,10 @@ from typing import Any
 
 from ...dialects.codec import Codec
 from ...dialects.dialect import Dialect, ParsedTurn
-from ...engines.engine import Engine
+from ...engines.engine import Engine, GenerationRequest
 from ...records.episode import End, Episode
 from ...records.segment import Segment
-from ..state import EpisodeState
+from ..state import EpisodeState, NextTurn
 
 
 @dataclass(frozen=True)
@@ -51,6 +51,15 @@ class Player:
         All episodes share the thread that this runs on, so wait only through `scheduler`'s functions.
         """
         raise NotImplementedError
+
+    def request_for(
+        self, turn: NextTurn, dialect: Dialect, codec: Codec, max_length: int | None
+    ) -> GenerationRequest | None:
+        """Return what the player will ask of its engine, if it has one.
+
+        Raise if it cannot write such a turn.
+        """
+        return None
 
     def stored_episode(self, state: EpisodeState) -> Episode | None:
         """Return the record that an episode repeats, if this player is replaying."""

@@ -1,13 +1,15 @@
 """The steps of the episode loop that differ when a program, and not a simulation, responds to the turns."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...config.seeds import keyed_seed
 from ...dialects.dialect import ParsedTurn
 from ...dialects.stopping import TurnOptions
+from ...engines.engine import GenerationRequest
 from ...errors import Notices, TextEnvError
 from ...records.episode import Call, End
 from ...records.history import TextHistory
@@ -15,18 +17,24 @@ from ...records.segment import joined
 from ...server.jobs import Job
 from ...server.prompts import TOO_LONG, Prompt, Prompter
 from ...server.replies import Completion, complete_turn, valid_calls
-from ...server.requests import ApiError, ChatRequest
+from ...server.requests import SCHEMA_ERRORS, ApiError, ChatRequest
 from ...tasks.data.chats.conversations import Conversation
 from ...tasks.programs import Raised
 from ..execution.threads import in_background
 from ..loop import EpisodeLoop
-from ..scheduler import result_of
-from ..state import EpisodeState
+from ..scheduler import generate_ahead, result_of
+from ..state import EpisodeState, NextTurn
 from .state import ProgramState
 
 SAMPLING_OPTIONS = frozenset({"temperature", "top_p", "top_k", "seed"})
 _MAX_REFUSALS = 32  # A program that keeps sending requests that do not fit is cut off.
 _ENDS: dict[str, End] = {"stop": "answer", "length": "max_new_tokens", "tool_calls": "done"}
+
+
+class _Prepared(NamedTuple):
+    prompt: Prompt
+    options: TurnOptions
+    request: GenerationRequest | None
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,8 @@ class ProgramLoop(EpisodeLoop):
     """The sampling options in which a request has its way, as it has when the model is served."""
     notices: Notices = field(default_factory=Notices)
     _prompters: dict[EpisodeState, Prompter] = field(default_factory=dict)
+    _prepared: dict[EpisodeState, dict[Job, _Prepared]] = field(default_factory=dict)
+    """For each episode, the requests that are accepted and have no turn yet."""
     _calls: dict[tuple[EpisodeState, str], Call] = field(default_factory=dict)
 
     async def play(self, state: EpisodeState, judged: bool) -> None:
@@ -49,6 +59,8 @@ class ProgramLoop(EpisodeLoop):
         assert isinstance(state, ProgramState)
         assert state.task is not None
         self._prompters[state] = Prompter(state.task, self.dialect, self.codec, self.max_length)
+        self._prepared[state] = {}
+        await generate_ahead(partial(self._parallel_requests, state))
         await self._receive(state)
 
     async def _respond(self, state: EpisodeState, parsed: ParsedTurn) -> None:
@@ -64,6 +76,7 @@ class ProgramLoop(EpisodeLoop):
         else:
             complete_turn(turn, parsed, self.dialect_of_last_turn(state), request)
         turn.request = state.request_key(state.job)
+        del self._prepared[state][state.job]
         # Mistral's templates accept only ids of nine letters and digits.
         ids = [f"c{keyed_seed(turn.request, n) % 16**8:08x}" for n in range(len(valid_calls(turn)))]
         self._calls.update({(state, i): call for i, call in zip(ids, valid_calls(turn), strict=True)})
@@ -95,11 +108,30 @@ class ProgramLoop(EpisodeLoop):
             if stored and not wanted and stored.end == "max_length":  # A replay has no limit of its own.
                 return state.end("max_length")
             try:
-                return self._open(state, job, self._prompters[state].prompt(job.request))
+                return self._open(state, job, self._prepared[state].get(job) or self._prepare(state, job))
             except ApiError as error:
                 state.has_overflowed |= error.code == TOO_LONG
                 state.program.answer(job, refusal := error)
         self._end(state, refusal, keeps_asking=job is not None)
+
+    def _prepare(self, state: ProgramState, job: Job) -> _Prepared:
+        prompt, options = self._prompters[state].prompt(job.request), self._options_of(job.request)
+        key = state.sampling_key_of(job, options, self._prepared[state])
+        turn = NextTurn(prompt.token_ids, job.request.tools, options, key)
+        try:
+            request = self.player.request_for(
+                turn, self.dialect.following(prompt.added.text), self.codec, self.max_length
+            )
+        except (TextEnvError, *SCHEMA_ERRORS) as error:
+            raise ApiError(str(error), "unsupported_parameter") from None
+        return self._prepared[state].setdefault(job, _Prepared(prompt, options, request))
+
+    def _parallel_requests(self, state: ProgramState) -> Iterator[GenerationRequest]:
+        """Yield the requests that wait behind the current one. Each still becomes a turn of its own."""
+        for job in state.program.waiting[: self.max_turns - len(state.episode.turns) - 1]:
+            if job not in self._prepared[state]:
+                with suppress(ApiError):  # The request is refused when its turn comes.
+                    yield from filter(None, [self._prepare(state, job).request])
 
     def _end(self, state: ProgramState, refusal: ApiError | None, keeps_asking: bool) -> None:
         outcome, turns = state.program.outcome, state.episode.turns
@@ -120,11 +152,11 @@ class ProgramLoop(EpisodeLoop):
         else:
             state.end(_ENDS[turns[-1].finish_reason] if turns else "done")
 
-    def _open(self, state: ProgramState, job: Job, prompt: Prompt) -> None:
+    def _open(self, state: ProgramState, job: Job, prepared: _Prepared) -> None:
         """Append to the context that the request continues. If there is none, begin a new one."""
         episode, messages = state.episode, job.request.messages
         state.accept(job)
-        state.turn_options = self._options_of(job.request)
+        prompt, state.turn_options, state.request = prepared
         turn = prompt.earlier and prompt.earlier.completion.turn
         if turn and len(episode.histories[turn.context].segments) == turn.segment + 1:
             state.current_context, calls = turn.context, valid_calls(turn)

@@ -21,6 +21,7 @@ from ..execution.workers.worker import Worker
 
 ENDED = "episode_ended"
 _MODEL_NAME, _MAX_REQUEST_BYTES = "text-env", 32 * 10**6
+_ONLY_SERVED = "n", "logprobs", "top_logprobs"
 _TICK_SECONDS = 0.05
 _EXPECTED_REQUEST_SECONDS = 2
 _CHANGED = Condition()
@@ -82,6 +83,12 @@ class RunningProgram:
                 overdue += interval * has_other_request
         return None
 
+    @property
+    def waiting(self) -> list[Job]:
+        """The requests that `next_job` will return, in order."""
+        with _CHANGED:
+            return [job for job in self._waiting if not job.is_abandoned]
+
     def answer(self, job: Job, event: Event) -> None:
         with _CHANGED:
             self._unanswered = [other for other in self._unanswered if other is not job]
@@ -108,6 +115,11 @@ class RunningProgram:
             _CHANGED.notify_all()
 
     def _submit(self, job: Job) -> None:
+        if name := next(
+            filter(job.request.options.model_dump(exclude_defaults=True).get, _ONLY_SERVED), None
+        ):
+            message = f"Only text-env serve answers {name}, because a request is one turn of an episode."
+            return job.send(ApiError(message, "unsupported_parameter", name))
         job.request = replace(job.request, messages=keyless(job.request.messages))
         with _CHANGED:
             if self._refusal:

@@ -1,6 +1,6 @@
 """An episode in progress whose turns are requested by the task's program."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from concurrent.futures import wait
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -8,6 +8,7 @@ from typing import Any
 
 from ...config.secrets import without_secrets
 from ...config.seeds import keyed_seed
+from ...dialects.stopping import TurnOptions
 from ...errors import TextEnvError
 from ...records.episode import End
 from ...records.history import TextHistory
@@ -82,13 +83,18 @@ class ProgramState(EpisodeState):
     def follows_a_turn(self) -> bool:
         return bool(self.episode.turns)
 
-    @property
-    def sampling_key(self) -> tuple[int, ...] | None:
-        """Parallel requests arrive in any order, so the draws depend on the request and not on its number."""
-        assert self.job is not None
-        if (asked := self.turn_options.seed) is not None:
-            return (keyed_seed(asked, self.job.request.keys[-1]),)
-        return None if self.seed is None else (self.seed, keyed_seed(self.request_key(self.job)))
+    def sampling_key_of(
+        self, job: Job, options: TurnOptions, earlier: Iterable[Job]
+    ) -> tuple[int, ...] | None:
+        """Parallel requests arrive in any order, so the draws depend on the request and not on its number.
+
+        `earlier` has the requests that will be answered before this one.
+        """
+        key = job.request.keys[-1]
+        if options.seed is not None:
+            return (keyed_seed(options.seed, key),)
+        repeats = sum(other.request.keys[-1] == key for other in earlier)
+        return None if self.seed is None else (self.seed, keyed_seed(self.request_key(job, repeats)))
 
     @property
     def context(self) -> int:
@@ -99,10 +105,10 @@ class ProgramState(EpisodeState):
         """How long the program may take until its next request. It has longer to start."""
         return self.code.timeout and self.code.timeout * (1 if self.episode.turns else HOOK_TIMEOUT_FACTOR)
 
-    def request_key(self, job: Job) -> str:
+    def request_key(self, job: Job, repeats: int = 0) -> str:
         """Name a request by its messages, and by how often the episode has had them before."""
         key = job.request.keys[-1]
-        return f"{key}-{sum(turn.request.startswith(key) for turn in self.episode.turns)}"
+        return f"{key}-{repeats + sum(turn.request.startswith(key) for turn in self.episode.turns)}"
 
     def start(self) -> None:
         """Run the program up to its first request, to see its prompt and its tools."""

@@ -53,6 +53,11 @@ class Tool:
     def required(self) -> list[str]:
         return list(self.schema.get("required", ()))
 
+    @property
+    def definition(self) -> dict[str, Any]:
+        """What `declared_tools` needs to show this tool again."""
+        return {"name": self.name, "description": self.description, "parameters": self.schema}
+
     @cached_property
     def fingerprint(self) -> str:
         """A text that is equal for two tools whose calls are written alike."""

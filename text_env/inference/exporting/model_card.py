@@ -3,27 +3,28 @@
 import json
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import yaml
 
-from ..config.algorithm_options import algorithm_label
-from ..console.evaluation import sample_size, task_scores
-from ..formatting import format_estimate
-from ..runs.gains import comparable_evaluations
+from ...config.algorithm_options import algorithm_label
+from ...console.evaluation import sample_size, task_scores
+from ...formatting import format_estimate
+from ...runs.gains import comparable_evaluations
 
 _EVALUATION_LABELS = {"before": "Before training", "warm": "After the warm start", "after": "This model"}
-_NO_TEMPLATE = (
-    "No chat template reproduces the training prompt, so `apply_chat_template` raises an error. "
-    "transformers loads the weights as usual."
+_INEXACT = "The chat template differs somewhat from the training prompt, so other programs may score lower."
+_FLOAT32 = (
+    "Load the weights in float32. Rounding them to the nearest bfloat16 number, as vLLM does by default, can "
+    "undo much of the training. `text-env export --dtype bfloat16` rounds them without that loss."
 )
 _CONSTRAINED = (
     "It was trained and scored with constrained decoding, which allowed only valid calls. Without such "
     "constraints it may write invalid ones. `text-env eval --constrain off` measures that."
 )
-_WITH_TEMPLATE = """The chat template reproduces the training prompt, so plain transformers works too.
+_WITH_TEMPLATE = """The chat template writes the training prompt, so other programs work too.
 If an agent program was trained, pass its system message as well. In training, the tools' schemas had no
 `title`, `strict` or `additionalProperties: false`.
 
@@ -34,12 +35,18 @@ model, tokenizer = AutoModelForCausalLM.from_pretrained({name}), AutoTokenizer.f
 tools = None  # List the tools that the model was trained with.
 messages = [{{"role": "user", "content": "Your question"}}]
 prompt = tokenizer.apply_chat_template(messages, tools, add_generation_prompt=True, return_tensors="pt")
-print(tokenizer.decode(model.generate(**prompt, max_new_tokens=64)[0]))
+print(tokenizer.decode(model.generate(**prompt, max_new_tokens=64{stops})[0]))
 ```"""
 
 
 def model_card(
-    name: str, config: Mapping[str, Any], summary: Mapping[str, Any], has_task: bool, has_template: bool
+    name: str,
+    config: Mapping[str, Any],
+    summary: Mapping[str, Any],
+    has_task: bool,
+    is_exact: bool,
+    dtype: str,
+    stops: Sequence[str],
 ) -> str:
     """Return the model card as Markdown. It contains no path from the machine that trained the model.
 
@@ -86,7 +93,12 @@ def model_card(
         if tasks := task_scores(summary["after"], summary.get("difference")):
             lines += ["", "Each task has an equal share in those means.", ""]
             lines += [f"- {_inline_code(task)}: {score}" for task, score in tasks.items()]
-    return "\n".join([*lines, "", "## Use", "", *_usage(name, config, has_task, has_template), ""])
+    lines += ["", "## Use", "", *_usage(name, config, has_task, stops)]
+    notes = [_INEXACT] * (not is_exact) + [_FLOAT32] * (dtype == "float32")
+    notes += [f"A turn ends at {' or '.join(map(_inline_code, stops))}, so send those as `stop`."] * bool(
+        stops
+    )
+    return "\n\n".join(["\n".join(lines), *notes]) + "\n"
 
 
 def _was_constrained(config: Mapping[str, Any]) -> bool:
@@ -95,7 +107,7 @@ def _was_constrained(config: Mapping[str, Any]) -> bool:
     return config["constrain"] in ("calls", "required") or (config["constrain"] == "legal" and has_lists)
 
 
-def _usage(name: str, config: Mapping[str, Any], has_task: bool, has_template: bool) -> list[str]:
+def _usage(name: str, config: Mapping[str, Any], has_task: bool, stops: Sequence[str]) -> list[str]:
     task_name, wording = next(iter(config["wording"].get("tasks", {None: config["wording"]}).items()))
     name = re.sub(r"[`\s]", "_", name) if re.search(r"[`\r\n]", name) else name
     command = shlex.join(["text-env", "serve", name, *(["--task_name", task_name] if task_name else [])])
@@ -120,9 +132,8 @@ def _usage(name: str, config: Mapping[str, Any], has_task: bool, has_template: b
             'agent.ask("Your question").show()',
             "```",
         ]
-    if not has_template:
-        return [*lines, "", _NO_TEMPLATE]
-    return [*lines, "", _WITH_TEMPLATE.format(name=json.dumps(name))]
+    stopping = f", stop_strings={json.dumps(list(stops))}, tokenizer=tokenizer" if stops else ""
+    return [*lines, "", _WITH_TEMPLATE.format(name=json.dumps(name), stops=stopping)]
 
 
 def _inline_code(text: str) -> str:
