@@ -51,7 +51,7 @@ gpu-check:
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -c requirements.txt -e ".[babyai,endpoint,forecast,gymnasium,math,mcp,openenv,plot,python,search,serve]"
+	$(BIN)/python -m pip install -c requirements.txt -e ".[babyai,endpoint,forecast,gymnasium,math,mcp,openenv,pettingzoo,plot,python,search,serve]"
 	echo installed > $@
 
 .venv/installed-for-tests: .venv/installed

@@ -62,7 +62,7 @@ def dspy(model, question):
 
     dspy.configure(lm=dspy.LM(f"openai/{model}"))
     signature = dspy.Signature("question -> report: Report", INSTRUCTIONS, custom_types={"Report": Report})
-    return dspy.ReAct(signature, [stock], max_iters=2)(question=question).report
+    return dspy.ReAct(signature, [stock], max_iters=1)(question=question).report
 
 
 if __name__ == "__main__":

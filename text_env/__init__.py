@@ -35,6 +35,7 @@ if TYPE_CHECKING:
     from .runs.gains import Gain as Gain
     from .tasks.data.tables import read_table as read_table
     from .tasks.mix import TaskMix as TaskMix
+    from .tasks.simulated_user import Say as Say, SimulatedUser as SimulatedUser
     from .tasks.simulation import (
         Outcome as Outcome,
         Simulation as Simulation,
@@ -74,6 +75,7 @@ _NAMES_BY_MODULE = {
     "runs.gains": ["Gain"],
     "tasks.data.tables": ["read_table"],
     "tasks.mix": ["TaskMix"],
+    "tasks.simulated_user": ["Say", "SimulatedUser"],
     "tasks.simulation": ["Outcome", "Simulation", "Unscored", "WorstCase", "tool"],
     "tasks.task": ["Task"],
     "tasks.tools.tool": ["BadArguments"],

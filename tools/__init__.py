@@ -1,6 +1,7 @@
 """The tools and tasks that ship with text-env. Like your own tasks, they use only its public API."""
 
 from .adapters.decisions import decision_task
+from .adapters.games import pettingzoo_task
 from .adapters.gym import gymnasium_task
 from .adapters.mcp_server import mcp_tools
 from .adapters.openenv import openenv_task
@@ -16,4 +17,5 @@ __all__ = [
     "gymnasium_task",
     "mcp_tools",
     "openenv_task",
+    "pettingzoo_task",
 ]

@@ -12,7 +12,7 @@ RGB = tuple[int, int, int]
 LOW: RGB = (240, 138, 36)
 ZERO: RGB = (240, 240, 240)
 HIGH: RGB = (74, 158, 232)
-SOURCES = {"model": "#9fd2f5", "tool": "#f5e08a", "forced": "#b07cc6"}
+SOURCES = {"model": "#9fd2f5", "tool": "#f5e08a", "forced": "#b07cc6", "character": "#8fd9b6"}
 """The background colour for each segment source. Prompt text has no background."""
 LINES = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"]
 """The line colours for the curves of different runs, from the Okabe-Ito palette."""
@@ -51,6 +51,14 @@ MODES = {
         "less likely than reference",
         "more likely",
         "no reference model was used (see --kl_coef)",
+    ),
+    "teacher": Mode(
+        "teacher",
+        "teacher_kls",
+        0.5,
+        "the teacher likes it more",
+        "the teacher disagrees",
+        "no teacher read it (see --teacher_model)",
     ),
 }
 

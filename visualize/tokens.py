@@ -9,8 +9,8 @@ from text_env import Episode, Segment, printable
 from .colours import MODES
 
 # When several tokens form one character, these numbers are summed. The others are averaged.
-_SUMMED = "logprob", "kl"
-SEARCHED_LABELS = "prompt", "model", "tool", "forced", "note"
+_SUMMED = "logprob", "kl", "teacher"
+SEARCHED_LABELS = "prompt", "model", "tool", "forced", "character", "note"
 """A search looks in the `text` of the blocks with these labels."""
 
 
@@ -30,7 +30,7 @@ class Block:
     """One labelled row of a transcript: a segment, or an annotation such as the episode's reward."""
 
     label: str
-    """The segment's source, or one of `context`, `calls`, `earned`, `reward`, `metrics` and `note`."""
+    """The segment's source, or `character`, `context`, `calls`, `earned`, `reward`, `metrics` or `note`."""
     text: str
     tokens: list[Token] = field(default_factory=list)
     """The tokens of a model segment. It is empty for every other block."""
@@ -44,7 +44,11 @@ def blocks_of(episode: Episode, other_prompt: str = "") -> list[Block]:
     `other_prompt` is the prompt of a different problem. The lines that both prompts start with go into
     `Block.shared`.
     """
-    blocks, turns = [], {(turn.context, turn.segment): index for index, turn in enumerate(episode.turns)}
+    blocks, turns = (
+        list[Block](),
+        {(turn.context, turn.segment): index for index, turn in enumerate(episode.turns)},
+    )
+    blocks += _replies(episode, None)
     for context, history in enumerate(episode.histories):
         if len(episode.histories) > 1:
             blocks.append(Block("context", f"{context + 1} of {len(episode.histories)}"))
@@ -54,6 +58,7 @@ def blocks_of(episode: Episode, other_prompt: str = "") -> list[Block]:
             else:
                 tokens = list(_tokens(segment)) if segment.source == "model" else []
                 blocks.append(Block(segment.source, printable(segment.text), tokens))
+            blocks += _replies(episode, turns.get((context, index), -1))
             if (turn := turns.get((context, index - 1))) is not None:  # after the turn's tool results
                 blocks += _turn_annotations(episode, turn)
     blocks.append(Block("reward", printable(f"{episode.score_text}; ended: {episode.end}")))
@@ -63,6 +68,10 @@ def blocks_of(episode: Episode, other_prompt: str = "") -> list[Block]:
 
 def prompt_of(episode: Episode) -> str:
     return episode.histories[0].segments[0].text if episode.histories else ""
+
+
+def _replies(episode: Episode, turn: int | None) -> list[Block]:
+    return [Block("character", printable(reply)) for reply in episode.replies_after(turn)]
 
 
 def _prompt_block(segment: Segment, others: Iterable[str]) -> Block:

@@ -40,7 +40,9 @@ class Transcript:
         browser uses it to place the cursor.
         """
         table, index = Table.grid(padding=(0, 1), expand=True), 0
-        table.add_column(justify="right", no_wrap=True, width=7)
+        table.add_column(
+            justify="right", no_wrap=True, width=max([7, *(len(block.label) for block in self.blocks)])
+        )
         table.add_column(overflow="fold", ratio=1)
         for block in self.blocks:
             label, text = Text(block.label, "bold"), Text()
@@ -70,7 +72,8 @@ class Transcript:
         mode = MODES[self.mode]
         text = Text.assemble((f"{mode.title}: ", "bold"))
         if self.mode == "source":
-            keys = [Text(source, self._style(source)) for source in ("prompt", *SOURCES)]
+            unused = {"character"} - {block.label for block in self.blocks}
+            keys = [Text(name, self._style(name)) for name in ("prompt", *SOURCES) if name not in unused]
             return text + Text(" ").join(keys) + ". Only model tokens are trained."
         if not self._numbers:
             return text + f"none in this episode, because {mode.missing_reason}."

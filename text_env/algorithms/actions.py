@@ -12,7 +12,7 @@ from ..models.policy import Context
 from ..records.episode import Episode
 from ..records.segment import TokenSet
 
-Column = Literal["logprobs", "values", "advantages", "kls", "sampler_logprobs"]
+Column = Literal["logprobs", "values", "advantages", "kls", "teacher_kls", "sampler_logprobs"]
 
 
 def is_trainable(episode: Episode) -> bool:

@@ -29,7 +29,7 @@ def run(arguments: Sequence[str], description: str) -> None:
     parser.add_argument(
         "--model_name_or_path", metavar="MODEL", help="A model on the Hugging Face hub, or a folder."
     )
-    parser.add_common(EvalSettings, "task", "task_args", "output_dir", "seed")
+    parser.add_common(EvalSettings, "task", "task_args", "output_dir", "seed", "trials")
     parser.add_groups(EvalSettings)
     flags = parser.parse(arguments)
     folder, policy, against, as_json = (flags.pop(key, None) for key in ("run", "policy", "against", "json"))

@@ -11,7 +11,7 @@ from ..config.settings import PlaySettings
 from ..config.trl_names import unknown_setting
 from ..errors import TextEnvError
 
-_TEXT_THAT_MAY_BE_NONE = "warm_start", "judge_model", "max_time"
+_TEXT_THAT_MAY_BE_NONE = "warm_start", "judge_model", "teacher_model", "character_endpoint", "max_time"
 
 
 class Parser(argparse.ArgumentParser):
@@ -59,7 +59,7 @@ class Parser(argparse.ArgumentParser):
         if extra:
             self.error(f"unexpected argument '{extra[0]}'")
         flags = vars(known)
-        for name in flags.keys() & {"task_args", "judge_rubric"}:
+        for name in flags.keys() & {"task_args", "judge_rubric", "characters", "eval_characters"}:
             flags[name] = dict(_split_pair(name, text) for text in flags[name])
         for name in flags.keys() & {"chat_template_kwargs", "lr_scheduler_kwargs"}:
             flags[name] = _typed_options(name, flags[name])

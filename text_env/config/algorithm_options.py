@@ -17,19 +17,27 @@ _GRPO_ONLY = (
 
 
 def algorithm_label(name: str) -> str:
+    if name == "distill":
+        return "distillation"
     return name.removeprefix(CUSTOM) if name.startswith(CUSTOM) else name.upper()
 
 
 def implied_algorithm(layer: Mapping[str, Any]) -> dict[str, str]:
-    """An option that only GRPO has selects GRPO, unless an algorithm is named too."""
-    return {"algorithm": "grpo"} if "algorithm" not in layer and layer.keys() & _GRPO_ONLY else {}
+    """An option that only GRPO has selects GRPO, and a teacher alone selects distillation."""
+    if "algorithm" in layer:
+        return {}
+    if layer.keys() & _GRPO_ONLY:
+        return {"algorithm": "grpo"}
+    return {"algorithm": "distill"} if layer.get("teacher_model") else {}
 
 
 def check_algorithm_options(settings: AlgorithmSettings, chosen: Collection[str]) -> None:
     """Raise if the user has changed a setting that the algorithm cannot follow."""
     changed = [name for name in settings.model_dump(by_alias=True, exclude_defaults=True) if name in chosen]
     for name in changed:
-        if name in {"ppo": _GRPO_ONLY, "grpo": _PPO_ONLY}.get(settings.name, ()):
+        if name in {"ppo": _GRPO_ONLY, "grpo": _PPO_ONLY, "distill": _GRPO_ONLY + _PPO_ONLY}.get(
+            settings.name, ()
+        ):
             other = "grpo" if name in _GRPO_ONLY else "ppo"
             raise TextEnvError(
                 f"{name} is an option of {other.upper()}, but the algorithm is {settings.name.upper()}. "

@@ -240,6 +240,51 @@ class JudgeSettings(Group):
         return self
 
 
+class CharacterSettings(Group):
+    title = "Characters"
+
+    players: dict[str, str] = setting(
+        {},
+        "Who plays a character: policy, start, random, a model or a run.",
+        "NAME=PLAYER",
+        flag="characters",
+    )
+    eval_players: dict[str, str] = setting(
+        {}, "Who plays it on held-out problems.", "NAME=PLAYER", flag="eval_characters"
+    )
+    endpoint: str | None = setting(
+        None,
+        "The models that those two settings name are served at this address.",
+        "URL",
+        flag="character_endpoint",
+    )
+    key_variable: str | None = setting(
+        None, "The environment variable that holds its API key.", "VARIABLE", flag="character_key_variable"
+    )
+    temperature: float = setting(
+        1.0, "The characters' sampling temperature.", flag="character_temperature", ge=0
+    )
+    max_tokens: int = setting(
+        256, "The maximum number of tokens in a reply.", flag="character_max_tokens", ge=1
+    )
+
+
+class TeacherSettings(Group):
+    title = "On-policy distillation"
+
+    model: str | None = setting(
+        None,
+        "A model or a run to imitate on the student's own episodes. It replaces the reward, unless an "
+        "algorithm is named too.",
+        "MODEL",
+        flag="teacher_model",
+        min_length=1,
+    )
+    coef: float = setting(
+        1.0, "The weight of the mean reverse KL per token in the loss.", flag="teacher_coef", gt=0
+    )
+
+
 class RequestSettings(Group):
     title = "Requests to endpoints, for judges and served models"
 
@@ -481,7 +526,9 @@ class ShardingSettings(Group):
 class AlgorithmSettings(Group):
     title = "PPO and GRPO"
 
-    name: str = setting("ppo", "The RL algorithm.", "ppo|grpo", flag="algorithm")
+    name: str = setting(
+        "ppo", "The RL algorithm. distill follows only a teacher.", "ppo|grpo|distill", flag="algorithm"
+    )
     num_generations: int = setting(4, "GRPO's group size: the number of episodes for each problem.", ge=2)
     kl_on_equal_groups: bool = setting(
         True, "Apply GRPO's KL penalty to groups with equal scores too. false is faster."
@@ -552,8 +599,8 @@ class AlgorithmSettings(Group):
     @field_validator("name")
     @classmethod
     def _check_name(cls, name: str) -> str:
-        if name not in ("ppo", "grpo") and not name.startswith(CUSTOM):
-            raise ValueError("Input should be 'ppo' or 'grpo'")
+        if name not in ("ppo", "grpo", "distill") and not name.startswith(CUSTOM):
+            raise ValueError("Input should be 'ppo', 'grpo' or 'distill'")
         return name
 
     @field_validator("scale_rewards", mode="before")

@@ -29,6 +29,7 @@ class PlaySettings(Group):
     dialect: groups.DialectSettings
     held_out: groups.HeldOutSettings
     judge: groups.JudgeSettings
+    characters: groups.CharacterSettings
     requests: groups.RequestSettings
 
     @classmethod
@@ -93,6 +94,10 @@ class EvalSettings(PlaySettings):
         "DIR",
         min_length=1,
     )
+    trials: int = setting(
+        1, "Play each problem this often, and report pass@k and pass^k.", "K", ge=1, le=1024
+    )
+    pass_score: float = setting(1.0, "An episode passes with at least this score.", "SCORE")
     endpoint: groups.EndpointSettings
     vllm: groups.VLLMSettings
 
@@ -108,6 +113,7 @@ class TrainSettings(PlaySettings):
     steps: groups.StepSettings
     algorithm: groups.AlgorithmSettings
     kl: groups.KLSettings
+    teacher: groups.TeacherSettings
     lora: groups.LoraSettings
     sharding: groups.ShardingSettings
     vllm: groups.VLLMSettings
@@ -130,6 +136,10 @@ class TrainSettings(PlaySettings):
             raise ValueError("4-bit weights cannot be trained, so load_in_4bit needs use_peft")
         if self.model.load_in_4bit and self.sharding.enabled:
             raise ValueError("4-bit weights cannot be sharded, so choose either load_in_4bit or fsdp")
+        if self.algorithm.name == "distill" and (self.teacher.model is None or self.kl.coef):
+            raise ValueError("The algorithm distill needs a teacher_model, and takes no kl_coef")
+        if self.teacher.model and self.sharding.enabled:
+            raise ValueError("A teacher cannot be used with fsdp")
         if self.off_policy.overlap and not self.vllm.enabled:
             raise ValueError(
                 "overlap_rollouts needs use_vllm, as the local engine uses the weights in training"

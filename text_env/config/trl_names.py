@@ -25,6 +25,7 @@ _ADVICE = {
     "reward_funcs": "Pass them to Task.",
     "reward_weights": "Pass them to Task.",
     "steps_per_generation": _BATCH,
+    "teacher_model_name_or_path": "Use teacher_model.",
     "train_dataset": "Pass it to Task as data=.",
     "use_cpu": "Use device cpu.",
     "vllm_importance_sampling_cap": "Use vllm_importance_sampling_clip_max.",

@@ -22,6 +22,8 @@ _UNUSED_WITHOUT = {
     "vllm_importance_sampling_correction": "vllm_importance_sampling_mode vllm_importance_sampling_clip_*",
     "judge_model": "judge_*",
     "judge_endpoint": "judge_key_variable",
+    "character_endpoint": "character_key_variable",
+    "teacher_model": "teacher_coef",
     "endpoint": "endpoint_key_variable",
     "warm_start": "warm_start_*",
     "curriculum": "curriculum_*",
@@ -45,7 +47,12 @@ def unused_settings(
     ]
     if values["tool_timeout"] is None and values["tool_mode"] == "thread":
         rules.append(("without tool_timeout", "tool_concurrency overlap_tools"))
-    if not (values["judge_endpoint"] or values.get("endpoint") or task_has_endpoint):
+    if not (
+        values["judge_endpoint"]
+        or values["character_endpoint"]
+        or values.get("endpoint")
+        or task_has_endpoint
+    ):
         rules.append(("without an endpoint", "endpoint_timeout endpoint_retries endpoint_concurrency"))
     for when, unused in rules:
         if names := [name for name in changed if any(fnmatch(name, pattern) for pattern in unused.split())]:

@@ -34,6 +34,11 @@ def show_evaluation(display: Display, result: Summary) -> None:
         fields["unscored"] = f"for example: {result['unscored_example']}"
     fields["ends"] = format_counts(result["ends"])
     fields["tools"] = format_tool_use(result["tool_calls"], result["tool_errors"], result["cut_results"])
+    for name, rate in result.get("trials", {}).items():
+        gap = result.get("difference", {}).get("trials", {}).get(name)
+        fields[name] = format_estimate(rate) + (
+            f", a difference of {format_estimate(gap, '+')}" if gap else ""
+        )
     fields |= task_statistics(result)
     if "against" in result:
         fields["against"] = f"{format_estimate(result['against'])}: {result['against']['name']}"

@@ -65,6 +65,7 @@ def show_header(
         {
             "task": f"{settings.task or 'from Python'}{options}",
             "model": f"{settings.model.name_or_path} ({lora if settings.lora.enabled else 'all weights'})",
+            **({"teacher": settings.teacher.model} if settings.teacher.model else {}),
             "calls": call_format,
             "plan": f"{plan}, seed {settings.seed}",
             "device": f"{hardware}, on {path}",

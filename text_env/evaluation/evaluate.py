@@ -14,6 +14,7 @@ from ..console.display import Display
 from ..endpoints.endpoint import endpoint_for
 from ..errors import TextEnvError, unknown, warn
 from ..records.episode import Episode
+from ..rollout.characters.cast import Cast
 from ..rollout.execution.workers.worker import PROCESS_MODE_HINT
 from ..rollout.fitting import fit_to_model
 from ..rollout.players.endpoint import EndpointPlayer
@@ -21,8 +22,8 @@ from ..rollout.players.player import Player
 from ..rollout.players.scripted import ScriptedPlayer
 from ..rollout.runner import Runner
 from ..rollout.scoring.judges.judge import judge_for
-from ..runs.base_model import is_adapter, starting_model
-from ..runs.folder import CONFIG_FILE, Run, read_state, run_around, saved_model, warn_if_stale
+from ..runs.base_model import is_adapter, kept_model, starting_model
+from ..runs.folder import CONFIG_FILE, Run, model_in, read_state, run_around, saved_model, warn_if_stale
 from ..runs.readers import hold, holding_checkpoints
 from ..runs.stored_settings import stored_settings
 from ..runs.trained import SETTINGS_FILE, config_of, only, precision_of
@@ -32,6 +33,7 @@ from ..tasks.loading import file_hash
 from ..tasks.task import Task, held_out_problems
 from .statistics import Tally
 from .stored_splits import also_unseen_by, keep_splits, store_splits, task_config
+from .trials import pass_differences, pass_rates
 
 _ENDPOINT_KEYS = "endpoint", "endpoint_model", "endpoint_key_variable"
 # An endpoint may write this many tokens per turn, plus its thinking. A task's own limit suits small models.
@@ -125,6 +127,7 @@ def evaluate_player(
         also_unseen_by(task, baseline)
     start = run and _config_of_run(run).get("model_name_or_path")
     problems = held_out_problems(task, held_out.split, held_out.episodes, settings.seed)
+    problems, trials = [problem for problem in problems for _ in range(settings.trials)], settings.trials
 
     def episodes_of(player: Player | str, name: str, belongs_to_run: bool = True) -> Iterator[Episode]:
         loaded, worded, own = player, task, settings
@@ -144,9 +147,10 @@ def evaluate_player(
         used.append(own := fit_to_model(own, worded, loaded.tokenizer, loaded.context_window))
         chosen_sampling = chosen.keys() & settings.sampling.model_dump().keys()
         runner = Runner.from_settings(worded, own, loaded, judge, chosen_sampling)
+        runner.cast = Cast(worded, own, loaded, runner.dialect, _start_of(run))
         has_other_policy = len(task.policies) != 1 or not isinstance(loaded, ScriptedPlayer)
         episodes = runner.play(worded, problems, HELD_OUT_KEY, use_policies=has_other_policy)
-        return display.track(episodes, held_out.episodes, f"Evaluating {name}", "episodes")
+        return display.track(episodes, len(problems), f"Evaluating {name}", "episodes")
 
     with ExitStack() as stack:
         name = player if isinstance(player, str) else str(policy or settings.endpoint.model)
@@ -162,6 +166,8 @@ def evaluate_player(
             if writer:
                 writer.add_episodes("eval", [episode])
         result = {"task": settings.task, "player": shown, "split": held_out.split} | tally.summary()
+        if trials > 1:
+            result["trials"] = pass_rates(tally, trials, settings.pass_score)
         if tally.errors["timeout"] and settings.rollout.tool_mode == "thread":
             display.say(
                 f"Some calls ran out of time. If they compute, note that {PROCESS_MODE_HINT}.", "yellow"
@@ -171,6 +177,9 @@ def evaluate_player(
                 episodes_of(baseline, str(against), against in ("start", "warm")), task.statistics
             )
             result |= {"against": {"name": against} | other.summary(), "difference": tally.difference(other)}
+            if trials > 1:
+                result["against"]["trials"] = pass_rates(other, trials, settings.pass_score)
+                result["difference"]["trials"] = pass_differences(tally, other, trials, settings.pass_score)
         if writer:
             writer.write_summary({"eval": result})
     return result
@@ -222,6 +231,14 @@ def _config_of_run(run: str) -> dict[str, Any]:
     return config_of(run) if Path(run, SETTINGS_FILE).is_file() else Run.open(run).config
 
 
+def _start_of(run: str | None) -> str | None:
+    """Return the model that plays `start` in a run's evaluation, whichever model is evaluated."""
+    if run is None:
+        return None
+    folder = run_around(Path(run))
+    return kept_model(Run.open(folder)) if (folder / CONFIG_FILE).is_file() else None
+
+
 def _warm_start_model(run: Run) -> Path:
     if not (folder := run.checkpoint(0)).is_dir():
         raise TextEnvError(f"{run.path} had no warm start. Use --against start instead.")
@@ -239,8 +256,7 @@ def _baseline(name: str, task: Task, run: str | None, home: Path, base_model: st
     if name in task.policies:
         return ScriptedPlayer.of_task(task, name)
     if (folder := home / Path(name).expanduser()).is_dir():
-        is_ours = (folder / CONFIG_FILE).exists() or (folder / SETTINGS_FILE).exists()
-        return str(saved_model(folder)[0] if is_ours else folder)
+        return str(model_in(folder))
     error = unknown("baseline", name, [*(["start", "warm"] if run else []), *task.policies])
     raise TextEnvError(f"{error} --against also accepts the folder of a run or a model.")
 

@@ -8,6 +8,7 @@ from itertools import zip_longest
 from ..config.settings import PlaySettings
 from ..errors import TextEnvError, warn
 from ..records.episode import Episode, Reward
+from ..rollout.characters.cast import StoredCast
 from ..rollout.players.replay import ReplayPlayer
 from ..rollout.runner import Runner
 from ..rollout.scoring.failure_charge import CHARGE, own_rewards
@@ -67,6 +68,7 @@ def _replay(
 ) -> list[Episode]:
     runner = Runner.from_settings(task, settings, player := ReplayPlayer())
     player.stored = {runner.sampling_seed(0, index): episode for index, episode in enumerate(stored)}
+    runner.cast = StoredCast(player.stored)
     # The stored turns decide the end.
     runner.settings = runner.settings.model_copy(update={"max_turns": sys.maxsize, "max_length": None})
     problems = [task.find(episode) or episode.problem for episode in stored if episode.problem]

@@ -12,6 +12,7 @@ from ..errors import TextEnvError
 from ..records.episode import Episode, Problem
 from ..rollout.runner import Runner
 from ..runs.stored_settings import check_task, task_args_of
+from ..tasks.characters import checked_characters
 from ..tasks.data.rows import Row, RowReader
 from ..tasks.loading import load_task
 from ..tasks.questions import Question
@@ -46,6 +47,7 @@ class Agent:
         level: str | None = None,
         opening: str | None = None,
         row: Row | None = None,
+        characters: Mapping[str, Any] | None = None,
     ) -> Episode:
         """Act in a simulation until the episode ends. This calls its `finish`, but you must call its `close`.
 
@@ -55,6 +57,7 @@ class Agent:
             level: The level to pass to `start`, if the task has levels.
             opening: The initial observation of a simulation that is already running. `start` is not called.
             row: The row to pass to `start`, if the task has `data`.
+            characters: Who plays each character that the simulation asks, as in a `Task`.
         """
         if not isinstance(simulation, Simulation):
             raise TextEnvError(f"`play` takes an instance of a text_env.Simulation, not {simulation!r:.80}.")
@@ -62,6 +65,7 @@ class Agent:
 
         task, player = copy(self._task), copy(self._runner.player)
         task.current_simulation, task.opening, task.current_row = simulation, opening, row
+        task.characters = task.eval_characters = checked_characters("characters", characters)
         assert isinstance(player.engine, LocalEngine)
         player.engine = SharedModelEngine(player.engine, self._model_lock)
         problems, key = [Problem("test", seed, level)], next(self._episode_numbers)

@@ -126,6 +126,13 @@ def _public_settings(config: Mapping[str, Any]) -> dict[str, Any]:
     settings: dict[str, Any] = without_secrets(portable(config)) | {
         "warm_start": None,
         "judge_model": None,
+        "teacher_model": config.get("teacher_model") and Path(config["teacher_model"]).name,
+        **{
+            key: {
+                name: player for name, player in config.get(key, {}).items() if not Path(player).is_absolute()
+            }
+            for key in ("characters", "eval_characters")
+        },
         "load_in_4bit": False,
         "base_fingerprint": None,
         "base_revision": None,

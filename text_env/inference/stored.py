@@ -90,7 +90,13 @@ class StoredTask:
 
     def load(self, tools: Any, settings: Mapping[str, Any]) -> tuple[Runner, WordedTask, PlaySettings]:
         task = WordedTask(self.wording, tools)
-        overrides = {"judge_model": None, "tool_timeout": None, "tool_mode": "thread"}
+        overrides = {
+            "judge_model": None,
+            "tool_timeout": None,
+            "tool_mode": "thread",
+            "characters": {},
+            "eval_characters": {},
+        }
         _, resolved = resolve(
             PlaySettings, portable(self.config) | {"task": task, "task_args": {}}, overrides, settings
         )

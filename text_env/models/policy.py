@@ -60,6 +60,10 @@ class PolicyOutputs(NamedTuple):
     """They carry a gradient only if the algorithm has an `entropy_coef`."""
 
 
+def allowed_tokens(contexts: Sequence[Context]) -> Allowed:
+    return [tokens for context in contexts for tokens in context.allowed or [None] * len(context.actions)]
+
+
 def window_of(config: Any) -> int | None:
     """Return the model's context window in tokens, or None if it has no limit."""
     window = getattr(config.get_text_config(), "max_position_embeddings", None)
@@ -118,10 +122,19 @@ class Policy(nn.Module):
         prefix: SharedPrefix | None = None,
         entropy_gradient: bool = False,
     ) -> PolicyOutputs:
-        hidden_TD = self._tree_states(contexts, prefix) if prefix else self.states(contexts)
+        return self.outputs(self.states(contexts, prefix), contexts, temperature, entropy_gradient)
+
+    def outputs(
+        self,
+        hidden_TD: Tensor,
+        contexts: Sequence[Context],
+        temperature: float,
+        entropy_gradient: bool = False,
+    ) -> PolicyOutputs:
+        """Apply the heads to the result of `states`."""
         choices = Choices(
             [context.token_ids[action] for context in contexts for action in context.actions],
-            [tokens for context in contexts for tokens in context.allowed or [None] * len(context.actions)],
+            allowed_tokens(contexts),
         )
         logprobs_T, entropies_T = logprobs_and_entropies(
             self.head, hidden_TD, choices, temperature, self.logit_rows, entropy_gradient
@@ -148,20 +161,34 @@ class Policy(nn.Module):
         length, packs = plan_packs([context.inputs for context in contexts], limit, pack_tokens)
         return SharedPrefix(self.model, contexts[0].token_ids[:length]) if length else None, packs
 
-    @torch.no_grad()
     def evaluate(
         self, contexts: Sequence[Context], temperature: float, pack_tokens: int
     ) -> list[PolicyOutputs]:
         """Return the outputs for each context, without gradients."""
-        outputs: dict[int, PolicyOutputs] = {}
+        parts = self._by_context(contexts, pack_tokens, lambda pack, prefix: self(pack, temperature, prefix))
+        return [PolicyOutputs(*columns) for columns in parts]
+
+    def states_by_context(self, contexts: Sequence[Context], pack_tokens: int) -> list[Tensor]:
+        """Return the result of `states` for each context, without gradients."""
+        parts = self._by_context(contexts, pack_tokens, lambda pack, prefix: [self.states(pack, prefix)])
+        return [hidden_TD for (hidden_TD,) in parts]
+
+    @torch.no_grad()
+    def _by_context(
+        self,
+        contexts: Sequence[Context],
+        pack_tokens: int,
+        compute: Callable[[list[Context], SharedPrefix | None], Sequence[Tensor]],
+    ) -> list[tuple[Tensor, ...]]:
+        results: dict[int, tuple[Tensor, ...]] = {}
         with self.fused_norms():
             prefix, packs = self.prefix_and_packs(contexts, pack_tokens)
             for pack in packs:
                 sizes = [len(contexts[index].actions) for index in pack]
-                columns = self([contexts[index] for index in pack], temperature, prefix)
-                parts = map(PolicyOutputs, *(column.split(sizes) for column in columns))
-                outputs.update(zip(pack, parts, strict=True))
-        return [outputs[index] for index in range(len(contexts))]
+                columns = compute([contexts[index] for index in pack], prefix)
+                parts = zip(*(column.split(sizes) for column in columns), strict=True)
+                results.update(zip(pack, parts, strict=True))
+        return [results[index] for index in range(len(contexts))]
 
     @property
     def logit_rows(self) -> int:
@@ -169,8 +196,10 @@ class Policy(nn.Module):
         logits = LOGITS_AT_ONCE * (_GPU_LOGITS_FACTOR if self.model.device.type == "cuda" else 1)
         return max(1, logits // int(self.model.get_output_embeddings().weight.shape[0]))
 
-    def states(self, contexts: Sequence[Context]) -> Tensor:
+    def states(self, contexts: Sequence[Context], prefix: SharedPrefix | None = None) -> Tensor:
         """Return the LM head's input for each action."""
+        if prefix:
+            return self._tree_states(contexts, prefix)
         compute = self._tree_states if self.fast else self._padded_states
         is_long = [self.is_long(action) for context in contexts for action in context.actions]
         if len(set(is_long)) == 1:

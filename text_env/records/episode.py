@@ -97,6 +97,16 @@ class Reward:
     """The index of the turn that earned it. It is None for a final reward."""
 
 
+@dataclass(frozen=True)
+class CharacterReply:
+    """What a character said, or the move that it chose. It is never trained on."""
+
+    name: str
+    text: str
+    turn: int | None = None
+    """The index of the turn that it followed. It is None before the first turn."""
+
+
 @dataclass
 class Episode:
     """One attempt at a problem, from its prompt to its final reward."""
@@ -119,6 +129,8 @@ class Episode:
     """The simulation's initial observation in each context, without the task's prompt."""
     policy_version: int | None = field(default=None, compare=False)
     """In a training run, the number of RL steps that the weights which sampled this episode had taken."""
+    replies: list[CharacterReply] = field(default_factory=list)
+    """The characters' replies, in order."""
 
     @property
     def score(self) -> float | None:
@@ -147,6 +159,10 @@ class Episode:
     def model_segments(self) -> list[Segment]:
         return [s for history in self.histories for s in history.segments if s.source == "model"]
 
+    def replies_after(self, turn: int | None) -> list[str]:
+        """Return the characters' replies after a turn, each with its speaker's name."""
+        return [f"{reply.name}: {reply.text}" for reply in self.replies if reply.turn == turn]
+
     def share_score(self) -> None:
         """Set each history's `reward` to the score."""
         for history in self.histories:
@@ -155,10 +171,16 @@ class Episode:
     def transcript(self) -> Transcript:
         """Return a table of every context, the rewards, and why the episode ended."""
         transcript = Transcript(self.histories[0].colours)
-        for number, history in enumerate(self.histories, 1):
+        turns = {(turn.context, turn.segment): number for number, turn in enumerate(self.turns)}
+        transcript.add_replies(self.replies_after(None))
+        for context, history in enumerate(self.histories):
             if len(self.histories) > 1:
-                transcript.add_row("", f"context {number} of {len(self.histories)}", "italic")
-            transcript.add_text(history.segments, self.histories[0].segments[0].text if number > 1 else "")
+                transcript.add_row("", f"context {context + 1} of {len(self.histories)}", "italic")
+            for index, segment in enumerate(history.segments):
+                transcript.add_text(
+                    [segment], self.histories[0].segments[0].text if context and not index else ""
+                )
+                transcript.add_replies(self.replies_after(turns.get((context, index), -1)))
         transcript.add_row("reward", self.score_text, transcript.colours["reward"], f"  ended: {self.end}")
         for name, note in self.notes.items():
             transcript.add_row("note", f"{name}: {note}")

@@ -32,6 +32,8 @@ class Segment:
     """vLLM's log-probabilities, in a trained episode. `logprobs` and `values` are then the trainer's."""
     allowed: list[TokenSet | None] | None = field(default=None, compare=False, repr=False)
     """The tokens that a constraint let the model choose from. A run folder does not store them."""
+    teacher_kls: list[float] | None = None
+    """The log-probability under the policy, minus the log-probability under the teacher."""
 
     def shared_lines(self, other: str) -> str:
         """Return the first lines that this text shares with `other`, if there are enough to fold."""

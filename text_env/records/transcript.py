@@ -14,6 +14,8 @@ from .segment import Segment
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
 
+_CHARACTER_STYLE = "black on dark_sea_green2"
+
 
 class Transcript:
     """A table that is built row by row, and that rich can print.
@@ -46,6 +48,10 @@ class Transcript:
             core, leading = text.strip("\n"), len(text) - len(text.lstrip("\n"))
             text = "↵" * leading + core + "↵" * (len(text) - len(core) - leading)
             self.add_row(segment.source, text, self.colours[segment.source])
+
+    def add_replies(self, replies: Sequence[str]) -> None:
+        for reply in replies:
+            self.add_row("character", reply, _CHARACTER_STYLE)
 
     def add_tokens(self, segments: Sequence[Segment], tokenizer: "PreTrainedTokenizerBase | None") -> None:
         """Add a context's segments, with a space between tokens."""

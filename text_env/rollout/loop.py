@@ -13,10 +13,11 @@ from ..records.history import TextHistory
 from ..tasks.simulation import Outcome
 from .contexts import keep_last_turns, open_context, reopen_context
 from .execution.calls import execute_calls
+from .execution.task_code import CharacterFailed
 from .execution.threads import ThreadPool
 from .failures import TimeoutLimit
 from .players.player import Player, Stop
-from .scheduler import leave_batch, quick_result, result_of
+from .scheduler import job_result, leave_batch, quick_result, result_of
 from .state import EpisodeState
 
 Result = TypeVar("Result")
@@ -43,15 +44,19 @@ class EpisodeLoop:
 
     async def play(self, state: EpisodeState, judged: bool) -> None:
         """Play one episode, and leave its record in `state.episode`."""
-        await self._start(state)
-        while state.episode.end is None:
-            if self.is_full(state.history):
-                state.end("max_length")
-            elif len(state.episode.turns) >= self.max_turns:
-                state.end("max_turns")
-            else:
-                await self._play_turn(state)
-        await leave_batch()
+        try:
+            await self._start(state)
+            while state.episode.end is None:
+                if self.is_full(state.history):
+                    state.end("max_length")
+                elif len(state.episode.turns) >= self.max_turns:
+                    state.end("max_turns")
+                else:
+                    await self._play_turn(state)
+        except CharacterFailed as failure:
+            state.lose_character(failure)
+        if not state.has_characters:  # Otherwise `finish` may still ask one.
+            await leave_batch()
         await self._run(state, partial(state.score, judged))
         await self._run(state, state.close)
 
@@ -96,16 +101,21 @@ class EpisodeLoop:
             state.ask_legal_calls()
 
     async def _start(self, state: EpisodeState) -> None:
-        started = self.pool.submit(state.start)
-        # A quick `start` finishes before the next begins, in case it seeds a global random generator.
-        wait([started], _HEAD_START_SECONDS)
-        await result_of(started)
+        if state.has_characters:
+            await self._run(state, state.start)
+        else:
+            started = self.pool.submit(state.start)
+            # A quick `start` finishes before the next begins, in case it seeds a global random generator.
+            wait([started], _HEAD_START_SECONDS)
+            await result_of(started)
         open_context(state, self.dialect, self.codec)
         if state.code.lists_calls:
             await self._run(state, partial(self._ask_legal_calls, state))
 
     async def _run(self, state: EpisodeState, function: Callable[[], Result]) -> Result:
         """Call a function that runs the task's code."""
+        if state.has_characters:
+            return await job_result(function, self.pool)
         if state.waits_only_for_a_thread:
             return await quick_result(function, self.pool)
         return await result_of(self.pool.submit(function))

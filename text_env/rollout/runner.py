@@ -25,7 +25,9 @@ from ..records.episode import Episode, Problem
 from ..records.history import TextHistory
 from ..tasks.rewards.reward_funcs import TrainerState
 from ..tasks.task import Task
+from .characters.cast import Cast, StandIns
 from .execution.broken_tools import BrokenTools
+from .execution.task_code import CharacterFailed
 from .execution.threads import ThreadPool
 from .execution.workers.setup import code_for
 from .failures import TimeoutLimit
@@ -58,6 +60,7 @@ class Runner:
     """The player's sampling settings, which override a program's in training."""
     chosen_sampling: Collection[str] = ()
     """The names of those that override a program's even in an evaluation."""
+    cast: StandIns = field(default_factory=StandIns)
 
     def __post_init__(self) -> None:
         self._timeouts = TimeoutLimit(self.settings.max_failures)
@@ -71,6 +74,7 @@ class Runner:
         player: Player,
         judge: Judge | None = None,
         chosen_sampling: Collection[str] = (),
+        cast: StandIns | None = None,
     ) -> Self:
         """Fit the settings to the player, and select the dialect in which it plays `task`."""
         settings = fit_to_model(settings, task, player.tokenizer, player.context_window)
@@ -87,6 +91,7 @@ class Runner:
             settings.steps.batch_size if isinstance(settings, TrainSettings) else None,
             settings.sampling.model_dump() if player.engine or player.dialect else {},
             chosen_sampling,
+            cast or Cast(task, settings, player, dialect),
         )
 
     def with_player(self, player: Player) -> Self:
@@ -167,6 +172,10 @@ class Runner:
             for name, member in task.members.items()
         }
         states = [_new_state(task, *pair, settings) for pair in zip(problems, seeds, strict=True)]
+        self.cast.prepare(task, problems)
+        for state in states:
+            if state.task and state.task.characters:
+                state.let_characters_speak(partial(self.cast.reply, loops[state.task]))
         patience = min(_PATIENCE_SECONDS, timeout or _PATIENCE_SECONDS) if task.has_program else None
         # With a concurrency of 1, rewards that share state are also computed in the order of the problems.
         scheduler = Scheduler[None](self.player.engine, settings.overlap_tools, loop.pool.is_serial, patience)
@@ -175,6 +184,7 @@ class Runner:
                 cleanup.callback(state.close)
             scheduler.run([loops[state.task or task].play(state, judge is not None) for state in states])
         self._broken_tools.check((state.episode, state.tool_errors) for state in states)
+        self.cast.record(state.episode for state in states)
         if scheduler.lost_patience:
             self._notices.give(
                 "patience",
@@ -218,7 +228,7 @@ class Runner:
         episodes: list[Episode] = []
         for name in member.policies:
             player, codec = ScriptedPlayer.of_task(member, name), Codec(None, dialect.markers)
-            runner = Runner(player, dialect, codec, settings, self.seed)
+            runner = Runner(player, dialect, codec, settings, self.seed, cast=self.cast)
             # A call that works for a policy shows that its tool is not broken.
             runner._broken_tools, runner._notices = self._broken_tools, self._notices
             with suppress(TextEnvError):  # A broken policy must not stop a command that did not ask for it.
@@ -230,7 +240,12 @@ class Runner:
 def started(task: Task, problem: Problem, settings: RolloutSettings) -> Iterator[EpisodeState]:
     """Start an episode only to see its opening and its tools. A program runs up to its first request."""
     with closing(_new_state(task, problem, None, settings)) as state:
-        state.start()
+        if state.task and state.task.characters:
+            state.let_characters_speak(partial(StandIns().reply, None))
+        try:
+            state.start()
+        except CharacterFailed as failure:
+            raise TextEnvError(f"The simulation cannot start, because {failure}") from None
         yield state
 
 

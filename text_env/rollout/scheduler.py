@@ -8,7 +8,7 @@ import types
 from collections.abc import Callable, Coroutine, Generator, Iterable, Sequence, Set
 from concurrent.futures import Future, wait
 from queue import Empty, SimpleQueue
-from typing import Any, Final, Generic, Literal, TypeVar, cast
+from typing import Any, Final, Generic, Literal, NamedTuple, TypeVar, cast
 
 from ..engines.engine import Engine, Generation, GenerationRequest
 from .execution.threads import QuickJob, ThreadPool, cancel_all
@@ -16,6 +16,12 @@ from .execution.threads import QuickJob, ThreadPool, cancel_all
 Result = TypeVar("Result")
 _BATCH: Final = "batch"
 Ahead = Callable[[], Iterable[GenerationRequest]]
+Service = Callable[[Sequence[GenerationRequest]], Sequence[Generation]]
+
+
+class _ForService(NamedTuple):
+    service: Service
+    request: GenerationRequest
 
 
 async def generate(request: GenerationRequest) -> Generation:
@@ -33,6 +39,12 @@ async def generate_ahead(requests: Ahead) -> None:
     await _suspend(requests)
 
 
+async def generate_with(service: Service, request: GenerationRequest) -> Generation:
+    """Have another model generate. It gets the requests of all episodes at once, in index order."""
+    generation: Generation = await _suspend(_ForService(service, request))
+    return generation
+
+
 async def result_of(future: Future[Result]) -> Result:
     """Wait for work on another thread, while the other episodes continue."""
     await _suspend(future)
@@ -43,11 +55,23 @@ async def quick_result(function: Callable[[], Result], pool: ThreadPool) -> Resu
     """Call a function that waits only inside `blocking`, while the other episodes continue."""
     if pool.is_serial or not pool.is_idle:
         return await result_of(pool.submit(function))
+    return await job_result(function, pool)
+
+
+async def job_result(function: Callable[[], Result], pool: ThreadPool) -> Result:
+    """Call a function on this thread. It waits only inside `blocking` and `awaiting`."""
     job = QuickJob(function, pool)
     try:
         result = job.switch()
         while not job.dead:
-            await _suspend(future := pool.submit(result))
+            if isinstance(result, Coroutine):
+                future = Future[Any]()
+                try:
+                    future.set_result(await result)
+                except Exception as error:
+                    future.set_exception(error)
+            else:
+                await _suspend(future := pool.submit(result))
             result = job.switch(future)
     finally:
         job.throw()  # If the rollout has failed, this unwinds the job.
@@ -66,7 +90,7 @@ async def leave_batch() -> None:
 
 @types.coroutine
 def _suspend(
-    awaited: GenerationRequest | Future[Any] | Ahead | Literal["batch"] | None,
+    awaited: GenerationRequest | _ForService | Future[Any] | Ahead | Literal["batch"] | None,
 ) -> Generator[Any, Any, Any]:
     return (yield awaited)
 
@@ -101,6 +125,7 @@ class Scheduler(Generic[Result]):
         self._requests: dict[int, GenerationRequest] = {}  # Requests that the engine has not received yet.
         # The engine is working on these. One that was made ahead has no episode waiting for it.
         self._decoding: dict[GenerationRequest, int | None] = {}
+        self._for_services: dict[int, _ForService] = {}
         self._ahead: dict[int, Ahead] = {}
         self._made_ahead: dict[GenerationRequest, Generation] = {}
         self._contexts: dict[int, list[int]] = {}  # The latest tokens of each episode in the batch.
@@ -129,6 +154,7 @@ class Scheduler(Generic[Result]):
                 else:
                     self._resume(index, episodes[index], generation)
                 if self._ready.empty():
+                    self._run_services()
                     self._submit_requests()
                     self._release_waiting()
         except Exception:
@@ -156,6 +182,8 @@ class Scheduler(Generic[Result]):
         if callable(awaited):
             self._ahead[index] = awaited
             self._resume(index, episode, None)
+        elif isinstance(awaited, _ForService):
+            self._for_services[index] = awaited
         elif awaited in self._made_ahead:
             self._ready.put((index, self._made_ahead.pop(awaited)))
         elif awaited in self._decoding:
@@ -181,6 +209,17 @@ class Scheduler(Generic[Result]):
 
     def _is_due(self, arrived: Set[int]) -> bool:
         return self._overlap or arrived >= self._in_batch - self._late
+
+    def _run_services(self) -> None:
+        """Other models go first, so that their episodes can join the others' next batch."""
+        waiting = self._for_services
+        if not (waiting and self._is_due(waiting.keys() | self._requests.keys() | self._waiting)):
+            return
+        self._for_services, indices = {}, sorted(waiting)
+        for service in dict.fromkeys(waiting[index].service for index in indices):
+            own = [index for index in indices if waiting[index].service == service]
+            for index, generation in zip(own, service([waiting[i].request for i in own]), strict=True):
+                self._ready.put((index, generation))
 
     def _release_waiting(self) -> None:
         if self._is_due(self._waiting):

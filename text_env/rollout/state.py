@@ -1,20 +1,22 @@
 """An episode in progress: its record, and how the results of the task's code enter it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, NamedTuple
 
 from ..config.secrets import without_secrets
 from ..dialects.stopping import TurnOptions
 from ..engines.engine import GenerationRequest
-from ..records.episode import Call, CallError, End, Episode, Reward, Turn
+from ..records.episode import Call, CallError, CharacterReply, End, Episode, Reward, Turn
 from ..records.history import TextHistory
 from ..records.segment import Segment
+from ..tasks.characters import Ask
 from ..tasks.simulation import Outcome, Unscored
 from ..tasks.task import Task
 from ..tasks.tools.tool import Tool
 from .execution.results import keyless
-from .execution.task_code import Lost, TaskCode, ThreadCode
+from .execution.task_code import CharacterFailed, CharacterOverflowed, Lost, TaskCode, ThreadCode
+from .execution.threads import awaiting
 from .execution.tool_errors import ToolError
 from .execution.workers.thread import ThreadWorker
 from .scoring.reward_dicts import read_reward
@@ -103,6 +105,35 @@ class EpisodeState:
         """Whether the player has had a part in what the next turn responds to."""
         return len(self.episode.turns) > self.first_visible_turn
 
+    @property
+    def has_characters(self) -> bool:
+        return self.code.answer is not None
+
+    def let_characters_speak(self, reply: Callable[["EpisodeState", Ask], Coroutine[Any, Any, str]]) -> None:
+        def answer(ask: Ask) -> str | int:
+            text, turns = keyless(awaiting(reply(self, ask))), len(self.episode.turns)
+            if ask.legal_calls is not None and text not in ask.moves:
+                raise CharacterFailed(f"{ask.name} made a move that is not legal: {text:.80}")
+            self.episode.replies.append(CharacterReply(ask.name, text, turns - 1 if turns else None))
+            return text if ask.legal_calls is None else ask.moves.index(text)
+
+        self.code.answer = answer
+
+    def lose_character(self, failure: CharacterFailed) -> None:
+        """End the episode. It stays scored if the model's own turns may have overflowed the character."""
+        episode = self.episode
+        if not episode.histories:
+            episode.histories, episode.openings = (
+                [TextHistory.from_segments([Segment("prompt", "", [])])],
+                [""],
+            )
+        if isinstance(failure, CharacterOverflowed) and episode.turns:
+            episode.notes["cutoff"] = str(failure)
+            self.end(episode.end or "max_length")
+        else:
+            episode.unscored = without_secrets(str(failure))
+            self.end(episode.end or "stopped")
+
     def start(self) -> None:
         assert self.task is not None
         assert self.episode.problem is not None
@@ -145,6 +176,8 @@ class EpisodeState:
         episode = self.episode
         try:
             final = self.code.finish(episode, judged) if episode.unscored is None else None
+        except CharacterFailed as failure:
+            return self.lose_character(failure)
         except Lost as lost:
             episode.notes["cutoff"], episode.end = str(lost), "crash" if lost.has_crashed else episode.end
             return

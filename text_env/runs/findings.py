@@ -75,8 +75,11 @@ class Evidence:
 
     @property
     def learns_without_rewards(self) -> bool:
-        """Whether the user's own algorithm had a gradient. It may have a teacher's signal, for example."""
-        return str(self.config.get("algorithm")).startswith(CUSTOM) and any(_numbers(self.late, "grad_norm"))
+        """Whether a teacher, or the user's own algorithm, gave a gradient."""
+        has_own_signal = self.config.get("teacher_model") or str(self.config.get("algorithm")).startswith(
+            CUSTOM
+        )
+        return bool(has_own_signal) and any(_numbers(self.late, "grad_norm"))
 
     @cached_property
     def early_best(self) -> float:

@@ -164,6 +164,12 @@ def saved_model(path: Path) -> tuple[Path, dict[str, Any]]:
     return path, read_config(path / SETTINGS_FILE)
 
 
+def model_in(folder: Path) -> Path:
+    """Return a run's latest model. Any other folder is taken to be a model itself."""
+    is_ours = (folder / CONFIG_FILE).exists() or (folder / SETTINGS_FILE).exists()
+    return saved_model(folder)[0] if is_ours else folder
+
+
 def _latest_model(run: Run) -> Path:
     while not (run.finished and run.final.is_dir()) and (steps := run.checkpoints):
         if readers.hold(checkpoint := run.checkpoint(steps[-1])):  # Otherwise a later one has replaced it.

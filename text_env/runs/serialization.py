@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 
 from pydantic import TypeAdapter
 
-from ..records.episode import Call, Episode, Problem, Reward, Turn
+from ..records.episode import Call, CharacterReply, Episode, Problem, Reward, Turn
 from ..records.history import TextHistory
 from ..records.segment import Segment
 
-Record = TypeVar("Record", Call, Problem, Segment, Turn)
+Record = TypeVar("Record", Call, CharacterReply, Problem, Segment, Turn)
 # These two are validated, because a warm start computes with them and its file may have been edited.
 _PROBLEM: TypeAdapter[Problem | None] = TypeAdapter(Problem | None)
 _REWARDS = TypeAdapter(list[Reward])
@@ -31,6 +31,7 @@ def to_record(episode: Episode) -> dict[str, Any]:
         "notes": episode.notes,
         "openings": episode.openings,
         **({} if episode.policy_version is None else {"policy_version": episode.policy_version}),
+        **({"replies": list(map(vars, episode.replies))} if episode.replies else {}),
         "turns": list(map(_turn_record, episode.turns)),
         # The contexts come last, so that a listing can stop parsing before them.
         "contexts": [
@@ -62,6 +63,7 @@ def from_record(record: dict[str, Any]) -> Episode:
         record.get("notes", {}),
         record.get("openings", []),
         record.get("policy_version"),
+        [from_fields(CharacterReply, reply) for reply in record.get("replies", ())],
     )
 
 

@@ -20,6 +20,7 @@ _PATH_OPTION = re.compile("path|dir|folder|file|root|data|source|corpus|sector|d
 _UNTRUSTED_KEYS = (
     *("endpoint", "endpoint_model", "endpoint_key_variable"),
     *("judge_endpoint", "judge_key_variable", "trust_remote_code", "base_model"),
+    *("character_endpoint", "character_key_variable"),
     *("use_vllm", "vllm_server_base_url", "vllm_weights_dir"),
 )
 # A resumed run cannot change these, because its weights, optimiser state and curriculum depend on them.
@@ -56,6 +57,11 @@ def stored_settings(
         raise TextEnvError(
             f"{folder} was judged at {config['judge_endpoint']}, and a stored address is never contacted. "
             "Pass --judge_endpoint, with any --judge_key_variable; or --judge_model none."
+        )
+    if judged and config.get("character_endpoint") and "character_endpoint" not in chosen:
+        raise TextEnvError(
+            f"The characters of {folder} were served at {config['character_endpoint']}, and a stored address "
+            "is never contacted. Pass --character_endpoint, with any --character_key_variable."
         )
     return portable(config) | {"task_args": task_args_of(config, folder)}
 

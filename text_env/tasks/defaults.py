@@ -22,11 +22,12 @@ from ..runs.trained import (
     only,
     scratch_notes,
 )
+from .characters import checked_characters
 from .loading import load_task
 from .needs import DERIVED_LIMITS, is_other_task, with_needs
 from .task import Task
 
-_MODEL_KEYS = "model_name_or_path", "base_model"
+_MODEL_KEYS = "model_name_or_path", "base_model", "teacher_model"
 _REQUEST_KEYS = "endpoint_timeout", "endpoint_retries", "endpoint_concurrency"
 AnySettings = TypeVar("AnySettings", bound=PlaySettings)
 
@@ -46,6 +47,8 @@ def resolve(kind: type[AnySettings], *layers: Layer) -> tuple[Task, AnySettings]
         reference = merged["task"] = str(absolute_task(reference))
     for key in merged.keys() & _MODEL_KEYS:  # This comes first, as a task's file may change the directory.
         merged[key] = _absolute_if_folder(merged[key])
+    for key in merged.keys() & {"characters", "eval_characters"}:
+        merged[key] = checked_characters(key, merged[key])
     requests = {key: merged[key] for key in merged.keys() & _REQUEST_KEYS}
     with request_defaults(requests) as endpoints:
         task = load_task(reference, merged["task_args"])

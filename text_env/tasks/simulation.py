@@ -2,12 +2,13 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, TypeVar, overload
 
 from ..errors import TextEnvError
 from ..records.episode import Call, Episode, Turn
+from . import characters
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -54,6 +55,7 @@ class WorstCase:
             finite(value, f"The `{name}` of a WorstCase")
 
 
+Messages = str | Sequence[Mapping[str, Any]]
 Score = float | Mapping[str, float] | Unscored
 
 
@@ -99,6 +101,18 @@ class Simulation:
         """
         return None
 
+    @overload
+    def ask(self, name: str, messages: Messages) -> str: ...
+    @overload
+    def ask(self, name: str, messages: Messages, legal_calls: Sequence[Call]) -> Call: ...
+    def ask(self, name: str, messages: Messages, legal_calls: Sequence[Call] | None = None) -> str | Call:
+        """Return the reply of one of the task's `characters` to a text, or to chat messages.
+
+        With `legal_calls`, the character is prompted as the model in training is, and chooses one of them.
+        """
+        reply: str | Call = characters.ask(name, messages, legal_calls)
+        return reply
+
     def for_judge(self) -> str:
         """Return extra information for a judge, such as the correct answer. The policy never sees it."""
         return ""
@@ -109,7 +123,7 @@ class Simulation:
 
 def tool(method: Method) -> Method:
     """Let the model call this method of a simulation."""
-    if method.__name__ in vars(Simulation):
+    if method.__name__ in vars(Simulation).keys() - {"ask"}:
         raise TextEnvError(
             f"A tool cannot be named '{method.__name__}', because text-env calls that method itself. "
             "Rename the tool."

@@ -18,6 +18,7 @@ from ..config.seeds import keyed_seed
 from ..errors import TextEnvError, unknown
 from ..records.episode import Episode, Problem, Split
 from ..runs.migrations import RULES_VERSION, WORDING_VERSION, Rules, rules_of, wording_version
+from .characters import checked_characters
 from .data.identity import Identify
 from .data.row_fields import check_questions, naming, offered_tools, shown_question
 from .data.rows import COLUMNS, Row, RowReader, SimulationRowReader, original_cells
@@ -30,6 +31,7 @@ from .questions import Question, RewardFunction, questions_from
 from .rewards.answers import BUILTIN_REWARDS, BuiltinReward
 from .rewards.numerals import BOX
 from .rewards.reward_funcs import reward_funcs_from
+from .simulated_user import USER, SimulatedUser
 from .simulation import Simulation, Unscored, finite, tool_names
 from .tools.tool import Function, Tool, by_name, wrap
 
@@ -72,6 +74,7 @@ class Task:
             a list, or a function from a seed to a row.
         columns: The names that the data uses for those columns, as in `{"question": "problem"}`.
         reward: `exact` (the default), `numeric`, `aliases`, `math`, or a function of an episode and its row.
+            With `none`, as for distillation, rows need no answer.
         reward_funcs: Reward functions as TRL's GRPOTrainer takes them. Each is called with a batch of
             `prompts` and `completions` and the data's other columns, and returns a number or None for each.
         reward_weights: The weight of each of those functions. By default, each has a weight of 1.
@@ -98,6 +101,10 @@ class Task:
             cannot write. It may be slow, because it runs in the background. `start` receives each text as
             `text=`.
         bank_size: How many written problems to keep ready.
+        characters: Who plays each character that the simulation may `ask`: `policy`, `start`, `random`, a
+            model, a run, an `Endpoint`, or a function of the messages.
+        eval_characters: Other players for held-out problems. There, `policy` is by default played by `start`.
+        user: A `SimulatedUser`, who talks to the model.
     """
 
     def __init__(
@@ -124,7 +131,20 @@ class Task:
         needs_judge: bool | str = False,
         writer: Writer | None = None,
         bank_size: int = 50,
+        characters: Mapping[str, Any] | None = None,
+        eval_characters: Mapping[str, Any] | None = None,
+        user: SimulatedUser | None = None,
     ) -> None:
+        if (characters or user) and simulation is None:
+            raise TextEnvError("`characters` and `user` require `simulation`.")
+        if not isinstance(user, SimulatedUser | None):
+            raise TextEnvError(f"`user` must be a text_env.SimulatedUser, but is {user!r:.80}.")
+        self.user = user and replace(user, model=None)
+        self.characters = checked_characters("characters", characters)
+        self.characters |= checked_characters("user", user and {USER: user.model})
+        self.eval_characters = checked_characters("eval_characters", eval_characters)
+        for name in self.eval_characters.keys() - self.characters.keys():
+            raise unknown("character in `eval_characters`", name, self.characters)
         if rollout is not None:
             others = {"simulation": simulation, "tools": tools, "reward": reward, "splits": splits}
             check_program(rollout, data is not None, writer=writer, answer_keyword=answer_keyword, **others)
@@ -244,6 +264,7 @@ class Task:
         task.questions, task.writer, task.statistics = None, None, None
         task.seeded, task.earlier_records = SeededProblems(self.levels), []
         task.policies, task.reward_funcs, task._tools_by_class = {}, [], {}
+        task.characters, task.eval_characters = dict.fromkeys(self.characters), {}
         return task
 
     def prompt_for(self, dialect: str) -> str | None:
@@ -442,7 +463,7 @@ def _resolve_reward(
             'To add several rewards, return them from one function, as in {"correct": 1.0, "format": 0.1}. '
             "TRL's reward functions go in `reward_funcs`."
         )
-    if reward is None and optional:
+    if reward == "none" or (reward is None and optional):
         return lambda episode, row: {}
     if (name := reward or "exact") not in BUILTIN_REWARDS:
         raise unknown("reward", name, BUILTIN_REWARDS)

@@ -1,5 +1,7 @@
 """The orchestrator's tools. Each validates its arguments, acts on the team, and describes the result."""
 
+import json
+
 from text_env import BadArguments, Episode, Outcome, Simulation, Turn, tool
 
 from . import scoring
@@ -17,8 +19,8 @@ turn overlap."""
 class Delegation(Simulation):
     """One episode of the task, in which the model gets a single job done."""
 
-    def __init__(self, sector: Sector) -> None:
-        self.sector = sector
+    def __init__(self, sector: Sector, has_characters: bool = False) -> None:
+        self.sector, self._has_characters = sector, has_characters
 
     def start(self, seed: int, level: str = "atomic", text: str | None = None) -> str:
         self.team = Team(draw_job(self.sector, seed, level), seed)
@@ -74,11 +76,19 @@ class Delegation(Simulation):
             return "That need is met already."
         result = self.team.work(specialist, need, retry)
         others = [sum(pair) - need for pair in self.team.open_conflicts if need in pair]
+        report = self._report(specialist, need) if result == "done" and self._has_characters else ""
         return {
-            "done": "Done." + "".join(f" It conflicts with need {other}." for other in others),
+            "done": f"Done.{report}" + "".join(f" It conflicts with need {other}." for other in others),
             "failed": "Failed.",
             "timed_out": "Timed out.",
             "busy": "They are at work on it in this turn.",
             "unfit": "That is not their field.",
             "blocked": f"They need the result of need {self.team.job.needs[need].after} first.",
         }[result]
+
+    def _report(self, specialist: Specialist, need: int) -> str:
+        """Have a model write the specialist's report. The rules have decided the outcome already."""
+        role = f"You are a {specialist.role}. {specialist.description}"
+        work = f"{job_text(self.sector, self.team.job)}\n\nDo need {need}, and report in two sentences."
+        messages = [{"role": "system", "content": role}, {"role": "user", "content": work}]
+        return f" Their report: {json.dumps(self.ask('specialist', messages), ensure_ascii=False)}"

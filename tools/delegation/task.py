@@ -21,6 +21,7 @@ def task(
     endpoint: str | None = None,
     endpoint_model: str | None = None,
     endpoint_key_variable: str | None = None,
+    specialists: str | None = None,
 ) -> Task:
     """Delegate the parts of a job to the right specialists in the right order, at five curriculum levels.
 
@@ -31,6 +32,7 @@ def task(
         endpoint: The URL of a served model that rewords the training problems.
         endpoint_model: The name of that model. The default is llm_task_model in the config.
         endpoint_key_variable: The environment variable that contains the endpoint's API key.
+        specialists: A model, a run or start, which writes the specialists' reports.
     """
     shipped = sorted(path.name for path in SHIPPED.iterdir())
     folder = SHIPPED / sector if sector in shipped else Path(sector)
@@ -54,7 +56,8 @@ def task(
             "catalog's wording. Pass endpoint=URL to have a model reword them."
         )
     return Task(
-        simulation=partial(Delegation, loaded_sector),
+        simulation=partial(Delegation, loaded_sector, bool(specialists)),
+        characters={"specialist": specialists} if specialists else None,
         levels=LEVELS,
         identity=lambda seed, level: job_text(loaded_sector, draw_job(loaded_sector, seed, level)),
         instructions=INSTRUCTIONS,

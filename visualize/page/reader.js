@@ -19,7 +19,9 @@ const numbersOf = (episode) =>
 function legend(episode, scale) {
   const mode = data.modes[state.colour];
   if (state.colour === "source") {
-    const sources = Object.entries(data.colours.sources).map(([name, colour]) => span(colour, name));
+    const sources = Object.entries(data.colours.sources)
+      .filter(([name]) => name !== "character" || episode.blocks.some(([label]) => label === name))
+      .map(([name, colour]) => span(colour, name));
     return [span(null, "prompt"), sources, " Only model tokens are trained."];
   }
   if (!numbersOf(episode).length) return `No ${mode.title} in this episode, because ${mode.missing_reason}.`;
@@ -36,7 +38,7 @@ function tokenSpan(token, scale) {
 function block([label, content, shared], scale) {
   const prompt = run().prompts[shared], colour = state.colour === "source" && data.colours.sources[label];
   const fold = prompt ? html("details", {}, html("summary", {}, counted(prompt.split("\n").length - 1, "shared line")), prompt) : "";
-  const notModel = ["prompt", "tool", "forced"].includes(label) ? "not-model" : "";
+  const notModel = ["prompt", "tool", "forced", "character"].includes(label) ? "not-model" : "";
   const rule = ["context", "reward"].includes(label) ? "rule" : "";
   const body = Array.isArray(content)
     ? content.map((token) => tokenSpan(token, scale))

@@ -5,7 +5,7 @@ const data = JSON.parse($("#data").textContent);
 const DEFAULTS = {
   run: "0",
   // Only training episodes have advantages and KLs.
-  scope: ["advantage", "kl"].includes(data.mode) ? "training" : "all",
+  scope: ["advantage", "kl", "teacher"].includes(data.mode) ? "training" : "all",
   end: "",
   errors: "",
   query: "",

@@ -30,7 +30,7 @@ def check_window(trial: Trial) -> Iterator[Result]:
         player = ScriptedPlayer.of_task(
             task, name, tokenizer=source.tokenizer, context_window=window_of(source.config)
         )
-        runner = Runner.from_settings(task, settings, player)
+        runner = Runner.from_settings(task, settings, player, cast=trial.cast)
         episodes = list(runner.play(task, trial.problems(count=2), 0))
         turn_tokens = max(
             (len(s.token_ids) for episode in episodes for s in episode.model_segments), default=0

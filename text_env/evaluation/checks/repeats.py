@@ -13,6 +13,7 @@ from typing import Any
 from ...config.settings import PlaySettings
 from ...errors import TextEnvError
 from ...records.episode import Episode
+from ...rollout.characters.cast import StandIns
 from ...tasks.defaults import resolve
 from ..replay import contrast
 from .trial import Result, Trial
@@ -92,7 +93,10 @@ def _traces_in_subprocess(trial: Trial) -> list[Trace]:
     hash_seed = "2" if os.environ.get("PYTHONHASHSEED") == "1" else "1"
     with tempfile.TemporaryDirectory() as scratch:
         file = Path(scratch, "exchange.json")  # We cannot use standard output, because a task may print.
-        file.write_text(json.dumps([trial.settings.to_flat(mode="json"), trial.member]), encoding="utf-8")
+        file.write_text(
+            json.dumps([trial.settings.to_flat(mode="json"), trial.member, trial.cast.replies]),
+            encoding="utf-8",
+        )
         process = subprocess.run(
             [sys.executable, "-P", "-m", __name__, str(file)],
             env=os.environ | {"PYTHONHASHSEED": hash_seed},
@@ -107,7 +111,7 @@ def _traces_in_subprocess(trial: Trial) -> list[Trace]:
 
 if __name__ == "__main__":
     exchange_file = Path(sys.argv[1])
-    flat_settings, member = json.loads(exchange_file.read_bytes())
+    flat_settings, member, replies = json.loads(exchange_file.read_bytes())
     loaded_task, loaded_settings = resolve(PlaySettings, flat_settings)
-    subprocess_trial = Trial(loaded_task.members[member], loaded_settings, _PROBLEMS)
+    subprocess_trial = Trial(loaded_task.members[member], loaded_settings, _PROBLEMS, cast=StandIns(replies))
     exchange_file.write_text(json.dumps(traces(subprocess_trial, concurrently=False)), encoding="utf-8")

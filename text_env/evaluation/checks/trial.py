@@ -1,7 +1,7 @@
 """What all checks share: the task under test, a probe policy, and the type of a result."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import islice
 from typing import Literal
@@ -10,6 +10,7 @@ from ...config.settings import PlaySettings
 from ...dialects.dialect import Dialect, ParsedTurn
 from ...dialects.tools import arguments
 from ...records.episode import Episode, Problem, Split
+from ...rollout.characters.cast import StandIns
 from ...rollout.players.scripted import Script, ScriptedPlayer, ScriptFactory, task_script
 from ...rollout.programs.state import ProgramError
 from ...rollout.runner import Runner, started
@@ -60,6 +61,7 @@ class Trial:
     member: str | None = None
     """The task's name, if it is part of a mix."""
     exploit_seconds: float = 0.0
+    cast: StandIns = field(default_factory=StandIns)
 
     def problems(self, split: Split = "train", count: int | None = None) -> list[Problem]:
         return list(dict.fromkeys(islice(self.task.problems(split), count or self.episodes)))
@@ -75,7 +77,7 @@ class Trial:
         settings = self.settings.replace(rollout_batch_size=at_once) if at_once else self.settings
         if extra_turns:
             settings = settings.replace(max_turns=settings.rollout.max_turns + extra_turns)
-        runner = Runner.from_settings(self.task, settings, ScriptedPlayer(player), judge)
+        runner = Runner.from_settings(self.task, settings, ScriptedPlayer(player), judge, cast=self.cast)
         episodes = list(runner.play(self.task, problems, 0))
         # An estimated charge would hide that the task's own rewards pay for failing.
         if declared_worst_case(self.task) is None:

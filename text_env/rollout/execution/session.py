@@ -8,12 +8,14 @@ from itertools import count
 from typing import Any
 
 from ...dialects.tools.arguments import named
-from ...errors import TextEnvError
+from ...errors import TextEnvError, unknown
 from ...records.episode import Call, Episode, Problem, Turn
+from ...tasks.characters import Ask, PausableCall
 from ...tasks.data.rows import Row
 from ...tasks.legal_calls import LegalCalls
 from ...tasks.programs import LLM, call_program
 from ...tasks.questions import Question
+from ...tasks.simulated_user import UserSide
 from ...tasks.simulation import Simulation, tool_names
 from ...tasks.task import Task
 from ...tasks.tools.tool import Tool
@@ -47,6 +49,7 @@ class Session:
     def __init__(self, task: Task, session_id: int | None = None) -> None:
         self._task, self.id = task, next(_IDS) if session_id is None else session_id
         self._tools: dict[str, Tool] = {}
+        self._user: UserSide | None = None
 
     def __reduce__(self) -> Any:
         return _session_in_worker, (self.id,)
@@ -57,7 +60,7 @@ class Session:
         self._row = task.row(problem) if row is None else row
         self.simulation = task.new_simulation(problem, self._row)
         kind = type(self.simulation)
-        has_after_turn = kind.after_turn is not Simulation.after_turn
+        has_after_turn = kind.after_turn is not Simulation.after_turn or task.user is not None
         lists_calls = kind.legal_calls is not Simulation.legal_calls
         return SimulationInfo(kind.__name__, tool_names(kind), has_after_turn, kind is Question, lists_calls)
 
@@ -69,7 +72,29 @@ class Session:
         return call_program(program, deepcopy(row), llm)
 
     def start(self, problem: Problem) -> Any:
-        return self._task.start(self.simulation, problem, self._row)
+        opening = self._task.start(self.simulation, problem, self._row)
+        self._user = self._task.user and UserSide(self._task.user, self._row)
+        return self._user.open(self._not_async(opening) or "") if self._user else opening
+
+    def pausable(self, function: Callable[[], Any]) -> Any:
+        """Call `function`, and return its result or its first question to a character."""
+        self._paused = PausableCall(function)
+        return self.resume()
+
+    def resume(self, *reply: str | int) -> Any:
+        """Give the paused call a character's text, or the index of its move."""
+        if not isinstance(ask := self._paused.go_on(*reply), Ask):
+            return ask
+        if ask.name not in self._task.characters:
+            raise unknown("character", ask.name, self._task.characters)
+        if ask.legal_calls is None:
+            return ask
+        tools = self._tools or self.tools()
+        return replace(ask, legal_calls=self._checked(ask.legal_calls), tools=schemas_only(tools))
+
+    def unwind(self) -> None:
+        """End the paused call, because its character has failed."""
+        self._paused.throw()
 
     def tools(self) -> dict[str, Tool]:
         self._tools = self._task.tools_for(self.simulation)
@@ -87,7 +112,14 @@ class Session:
         return self._tools[name].bind(arguments)()
 
     def after_turn(self, turn: Turn) -> Any:
-        return self.simulation.after_turn(turn)
+        response = self.simulation.after_turn(turn)
+        return self._user.respond(turn) if self._user and self._not_async(response) is None else response
+
+    def _not_async(self, result: Any) -> Any:
+        if inspect.iscoroutine(result):
+            result.close()
+            raise TextEnvError("With a simulated user, `start` and `after_turn` cannot be async.")
+        return result
 
     def finish(self, episode: Episode) -> Any:
         return self.simulation.finish(episode)

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from ...config.secrets import without_secrets
 from ...errors import TextEnvError, warn
 from ...records.episode import Call, CallError, Episode, Problem, Turn
+from ...tasks.characters import Ask
 from ...tasks.data.rows import Row
 from ...tasks.programs import LLM
 from ...tasks.simulation import Outcome, Unscored, finite
@@ -21,11 +22,13 @@ from ...tasks.task import Task
 from ...tasks.tools.tool import BadArguments, Tool
 from .results import as_outcome_or_none, as_text, as_tool_outcome, keyless
 from .session import Session, SimulationInfo, schemas_only
+from .threads import blocking
 from .tool_errors import ToolError
 from .workers.watchdog import WATCHDOG
 from .workers.worker import PROCESS_MODE_HINT, Crashed, OutOfTime, Worker, unchanged
 
 HOOK_TIMEOUT_FACTOR = 10  # Starting or scoring a simulation may take much longer than a tool call.
+_MAX_ASKS = 1000  # A call's time limit stands still while it asks, so an endless loop needs this one.
 Value = TypeVar("Value")
 
 
@@ -35,6 +38,14 @@ class Lost(Exception):
     def __init__(self, reason: str, has_crashed: bool) -> None:
         super().__init__(without_secrets(reason))
         self.has_crashed = has_crashed
+
+
+class CharacterFailed(Exception):
+    """A character gave no reply, so the call that asked it has been ended."""
+
+
+class CharacterOverflowed(CharacterFailed):
+    """The messages do not fit the character's context. The model may have caused that."""
 
 
 @dataclass(frozen=True)
@@ -67,6 +78,11 @@ class TaskCode:
         self.tools: Mapping[str, Tool] = {}
         self._simulation: SimulationInfo | None = None  # It is None unless there is a simulation to close.
         self._has_timed_out = self._is_closed = False
+        self.answer: Callable[[Ask], str | int] | None = None
+        """For a task with characters, returns a text or the index of a move.
+
+        It may raise `CharacterFailed`.
+        """
 
     @property
     def has_after_turn(self) -> bool:
@@ -175,10 +191,10 @@ class TaskCode:
 
     def _run_tool(self, name: str, function: Callable[[], Any], has_state: bool) -> CallResult:
         try:
-            return CallResult(self.worker.run(function, self.timeout, partial(as_tool_outcome, name)))
+            return CallResult(self._run(function, self.timeout, partial(as_tool_outcome, name)))
         except BadArguments as error:
             return CallResult(Outcome(f"Tool error: {without_secrets(str(error))}"), "bad_arguments")
-        except (TextEnvError, OutOfTime, Crashed):
+        except (TextEnvError, OutOfTime, Crashed, CharacterFailed):
             raise
         except (Exception, SystemExit) as error:
             failure = ToolError.of(error)
@@ -190,13 +206,49 @@ class TaskCode:
         """Run task code that is not a tool. An error in it is a fault of the task, and stops the run."""
         timeout = self.timeout and HOOK_TIMEOUT_FACTOR * self.timeout
         try:
-            return self.worker.run(function, timeout, convert, hook=name)
+            return self._run(function, timeout, convert, name)
         except OutOfTime:
             self._call_was_stopped()
             hint = self.process_mode_hint and f" If it computes, note that {self.process_mode_hint}."
             raise TextEnvError(
                 f"{name} took over {timeout:g} seconds ({HOOK_TIMEOUT_FACTOR} times --tool_timeout).{hint}"
             ) from None
+
+    def _run(
+        self,
+        function: Callable[[], Any],
+        timeout: float | None,
+        convert: Callable[[Any], Any],
+        hook: str | None = None,
+    ) -> Any:
+        """Run task code to its end, and answer its questions.
+
+        Each stretch between them has the time limit.
+        """
+        if self.answer is None:
+            return self.worker.run(function, timeout, convert, hook)
+        session, convert = self._session, partial(_unless_ask, convert)
+        stretch = partial(session.pausable, function)
+        for _ in range(_MAX_ASKS):
+            if not isinstance(
+                result := self._wait(partial(self.worker.run, stretch, timeout, convert, hook)), Ask
+            ):
+                return result
+            try:
+                stretch = partial(session.resume, self._answer(result))
+            except CharacterFailed:
+                self._wait(
+                    partial(self.worker.run, session.unwind, timeout, unchanged, hook or "Ending a tool")
+                )
+                raise
+        raise TextEnvError(f"{hook or 'A tool'} asked its characters {_MAX_ASKS:,} times in one call.")
+
+    def _wait(self, run: Callable[[], Any]) -> Any:
+        return run()
+
+    def _answer(self, ask: Ask) -> str | int:
+        assert self.answer is not None
+        return self.answer(ask)
 
     def _lost(self, name: str, crash: Crashed) -> Lost:
         self._call_was_stopped()
@@ -240,12 +292,18 @@ class ThreadCode(TaskCode):
 
 
 class ProcessCode(TaskCode):
+    def __init__(self, worker: Worker, timeout: float | None = None) -> None:
+        super().__init__(worker, timeout)
+        self._answers: list[str | int] = []
+        self._answered = 0  # A simulation that is rebuilt gets the answers again.
+
     def start(self, task: Task, problem: Problem) -> str:
         start = partial(self._start, Session(task), problem, task.row(problem))
         self._changes: list[tuple[Callable[[], Any], Any]] = []
         """The calls that have built and changed the simulation, with their results."""
         with suppress(Crashed):  # The process may have been damaged by an earlier episode, so we try again.
             return self._change(start)
+        self._answered = 0
         try:
             return self._change(start)
         except Crashed as crash:
@@ -260,14 +318,25 @@ class ProcessCode(TaskCode):
         schemas = self._hook(hook, self._session.tools, schemas_only)
         return {name: replace(t, function=partial(self._session.call, name)) for name, t in schemas.items()}
 
+    def _wait(self, run: Callable[[], Any]) -> Any:
+        return blocking(run)
+
+    def _answer(self, ask: Ask) -> str | int:
+        if self._answered == len(self._answers):
+            self._answers.append(super()._answer(ask))
+        self._answered += 1
+        return self._answers[self._answered - 1]
+
     def _change(self, call: Callable[[], Value]) -> Value:
         self._changes.append((call, result := call()))
         return result
 
     def _recover(self) -> str | None:
         """Rebuild the simulation in a new process, by repeating its calls."""
+        self._answered = 0
         try:
             if self._is_closed or all(call() == result for call, result in self._changes):
+                self._answered = len(self._answers)
                 return None
             reason = "the simulation did not repeat its earlier results"
         except (OutOfTime, Crashed):
@@ -277,6 +346,10 @@ class ProcessCode(TaskCode):
 
     def _call_was_stopped(self) -> None:
         self._simulation = None
+
+
+def _unless_ask(convert: Callable[[Any], Any], result: Any) -> Any:
+    return result if isinstance(result, Ask) else convert(result)
 
 
 def _with_edits(episode: Episode, reward: Any) -> tuple[Any, dict[str, float], dict[str, str]]:

@@ -1,6 +1,6 @@
 """Running blocking calls concurrently."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from functools import partial
 from queue import SimpleQueue
@@ -71,6 +71,22 @@ def blocking(function: Callable[[], Result]) -> Result:
         return function()
     future: Future[Result] = job.parent.switch(function)
     return future.result()
+
+
+def awaiting(coroutine: Coroutine[Any, Any, Result]) -> Result:
+    """Have the episode await a coroutine for its `QuickJob`.
+
+    Anywhere else, the coroutine must not suspend.
+    """
+    if isinstance(job := greenlet.getcurrent(), QuickJob):
+        future: Future[Result] = job.parent.switch(coroutine)
+        return future.result()
+    try:
+        coroutine.send(None)
+    except StopIteration as finished:
+        result: Result = finished.value
+        return result
+    raise RuntimeError("A coroutine was suspended outside an episode.")
 
 
 def must_queue() -> bool:

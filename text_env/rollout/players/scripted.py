@@ -10,6 +10,7 @@ from ...dialects.codec import Codec
 from ...dialects.dialect import Dialect, ParsedTurn
 from ...errors import TextEnvError, unknown, users_code
 from ...records.episode import Call
+from ...tasks.simulated_user import Say
 from ...tasks.task import Task
 from ..scheduler import wait_for_batch
 from ..state import EpisodeState
@@ -18,7 +19,7 @@ from .player import Player, Stop, WrittenTurn
 Script = Generator[Any, Any, Any]
 """Yields its moves, is sent their results, and returns its answer.
 
-A move is a `Call`, a list of calls, a `ParsedTurn`, the literal text of a turn, or `Stop()`.
+A move is a `Call`, a list of calls, a `Say`, a `ParsedTurn`, the literal text of a turn, or `Stop()`.
 """
 ScriptFactory = Callable[[EpisodeState], Script]
 
@@ -105,6 +106,8 @@ def _turns(script: Script, state: EpisodeState, dialect: Dialect) -> Iterator[st
 
 def _split_into_turns(move: Any, dialect: Dialect) -> list[str | ParsedTurn | Stop]:
     """Several calls take one turn each if the dialect allows only one call per turn."""
+    if isinstance(move, Say):
+        return [ParsedTurn(answer=move.text)]
     if isinstance(move, str | Stop):
         return [move]
     if not isinstance(turn := move, ParsedTurn):

@@ -1,6 +1,7 @@
 """Builds a trainer and its components from the settings."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ from accelerate import Accelerator
 
 from ...algorithms.algorithm import Algorithm
 from ...algorithms.by_turn import TurnGRPO, TurnPPO
+from ...algorithms.distillation import OnlyDistillation
 from ...algorithms.grpo import GRPO
 from ...algorithms.ppo import PPO
 from ...config.algorithm_options import algorithm_label
@@ -39,6 +41,7 @@ from ..trainer import Trainer
 from ..update.correction import Correction, ImportanceSampling
 from ..update.kl_penalty import KLPenalty
 from ..update.optimiser import build_optimiser
+from ..update.teacher import Teacher, open_teacher
 from ..update.update import Update, UpdateOptions
 from .gpu_defaults import with_gpu_defaults
 from .sharding import check_can_shard, sharded_processes
@@ -58,7 +61,9 @@ def _ppo(settings: TrainSettings) -> Algorithm:
 
 def _grpo(settings: TrainSettings) -> Algorithm:
     options, steps = settings.algorithm, settings.steps
-    has_other_loss = (settings.kl.coef and options.kl_on_equal_groups) or options.entropy_coef
+    has_other_loss = (
+        (settings.kl.coef and options.kl_on_equal_groups) or options.entropy_coef or settings.teacher.model
+    )
     kind: Any = GRPO if options.turn_gamma is None else partial(TurnGRPO, gamma=options.turn_gamma)
     algorithm: GRPO = kind(
         options.num_generations,
@@ -78,7 +83,11 @@ def _grpo(settings: TrainSettings) -> Algorithm:
     return algorithm
 
 
-ALGORITHMS: dict[str, Callable[[TrainSettings], Algorithm]] = {"ppo": _ppo, "grpo": _grpo}
+ALGORITHMS: dict[str, Callable[[TrainSettings], Algorithm]] = {
+    "ppo": _ppo,
+    "grpo": _grpo,
+    "distill": lambda settings: OnlyDistillation(settings.algorithm.entropy_coef),
+}
 _NOTHING = Supplied()
 
 
@@ -97,7 +106,7 @@ def build_trainer(
     """
     source = _open_source(task, settings, checkpoint, supplied)
     settings = fitted(settings, task, source)
-    algorithm = build_algorithm(settings, supplied.algorithm)
+    algorithm, teacher_source = build_algorithm(settings, supplied.algorithm), open_teacher(settings, source)
     accelerator = machine.set_up(settings.model.device, settings.model.num_threads)
     dtype = resolve_dtype(settings.model.dtype, accelerator.device) if settings.lora.enabled else "float32"
     settings = settings.replace(dtype=dtype)
@@ -126,6 +135,8 @@ def build_trainer(
     if not settings.vllm.enabled:
         engine = LocalEngine(policy, settings.model.cache_tokens, settings.steps.torch_compile)
     update, correction = _build_update(policy, settings, accelerator, processes), Correction()
+    if teacher_source:
+        update = replace(update, teacher=Teacher.load(teacher_source, settings, accelerator.device))
     if engine is None:
         files = files or weight_files(settings.off_policy.weights_dir, settings.run.output_dir)
         options = settings.vllm, settings.sampling, settings.rollout.max_length

@@ -214,9 +214,8 @@ def _load(
 
     def runner_for(script: ScriptFactory) -> Runner:
         model = trainer.runner.player
-        return Runner.from_settings(
-            task, settings, ScriptedPlayer(script, model.tokenizer, model.context_window)
-        )
+        player = ScriptedPlayer(script, model.tokenizer, model.context_window)
+        return Runner.from_settings(task, settings, player, cast=trainer.runner.cast)
 
     student = Student(runner_for, settings.dialect, settings.sampling.max_new_tokens)
     played = display.track(source.play(student), len(source), "Playing", "demonstrations")

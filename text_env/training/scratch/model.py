@@ -13,6 +13,7 @@ from ...errors import TextEnvError
 from ...evaluation.checks.trial import probe
 from ...models.loading.source import without_progress_bars
 from ...records.episode import Episode
+from ...rollout.characters.cast import StandIns
 from ...rollout.players.scripted import ScriptedPlayer, task_script
 from ...rollout.runner import Runner
 from ...runs import atomic
@@ -93,7 +94,9 @@ def make_model(
 
 def _episodes(task: Task, settings: PlaySettings, least_turns: int) -> Iterator[Episode]:
     scripts = [task_script(task, name) for name in task.policies] or [probe]
-    runners = [Runner.from_settings(task, settings, ScriptedPlayer(script)) for script in scripts]
+    runners = [
+        Runner.from_settings(task, settings, ScriptedPlayer(script), cast=StandIns()) for script in scripts
+    ]
     remaining, turns = task.problems("train", settings.seed), 0
     for _ in range(_MAX_ROUNDS):
         problems = list(islice(remaining, _EPISODES_PER_POLICY))

@@ -7,6 +7,7 @@ from ...dialects.chat_log import Unwritable, append_turn
 from ...dialects.dialect import ParsedTurn, Tools
 from ...records.episode import Call, Episode, Reward, Turn
 from ...records.history import TextHistory
+from ...rollout.characters.cast import StoredCast
 from ...rollout.players.player import Stop
 from ...rollout.players.scripted import Script, ScriptFactory
 from ...rollout.runner import Runner
@@ -35,6 +36,7 @@ class Repeater:
         self._limit = self._runner.loop.max_length
         # Several stored episodes may share a problem, so an episode is recognised by its sampling seed.
         self._stored: dict[int | None, Episode] = {}
+        self._runner.cast = StoredCast(self._stored)
         self._tools: dict[int, Tools] = {}
         self._random_tasks: set[Task] = set()
 

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from itertools import accumulate
 
+from torch import Tensor
+
 from ...algorithms.algorithm import Targets
 from ...models.policy import Context
 
@@ -19,17 +21,28 @@ class Example:
     """The number of actions in all the contexts of its episode."""
     turn_ends: Sequence[int] = ()
     """For each of its turns, the number of its actions up to the end of that turn."""
+    teacher_states: Tensor | None = None
+    """The teacher's hidden state before each action."""
 
 
 def examples_of(
-    contexts: Sequence[Context], targets: Targets, turn_ends: Sequence[int] = ()
+    contexts: Sequence[Context],
+    targets: Targets,
+    turn_ends: Sequence[int] = (),
+    teacher_states: Tensor | None = None,
 ) -> list[Example]:
     """Split targets that cover the actions of several contexts into one example per context."""
     sizes, ends = [len(context.actions) for context in contexts], set(turn_ends)
     parts = map(Targets, *(column.split(sizes) for column in targets))
     starts, total = accumulate(sizes, initial=0), sum(sizes)
     return [
-        Example(context, part, total, [n for n in range(1, size + 1) if start + n in ends or n == size])
+        Example(
+            context,
+            part,
+            total,
+            [n for n in range(1, size + 1) if start + n in ends or n == size],
+            _sliced(teacher_states, slice(start, start + size)),
+        )
         for context, part, size, start in zip(contexts, parts, sizes, starts, strict=False)
     ]
 
@@ -71,5 +84,10 @@ def _parts(example: Example, size: int) -> Iterator[Example]:
             Targets(*(column[span] for column in example.targets)),
             example.episode_actions,
             [end - start for end in ends],
+            _sliced(example.teacher_states, span),
         )
         start = ends[-1]
+
+
+def _sliced(states: Tensor | None, span: slice) -> Tensor | None:
+    return None if states is None else states[span]

@@ -17,11 +17,12 @@ from ...algorithms.algorithm import Advantages, Algorithm, Group, Loss, Objectiv
 from ...errors import TextEnvError
 from ...models.distributed.processes import SINGLE_PROCESS, Processes
 from ...models.kernels.onednn import bfloat16_gradients
-from ...models.policy import Context, Policy, PolicyOutputs
+from ...models.policy import Context, Policy, PolicyOutputs, allowed_tokens
 from ...models.shards import is_sharded, local
 from ...records.episode import Episode
 from .memory import MemorySaver
 from .minibatches import Example, by_episodes, by_turns, examples_of
+from .teacher import Teacher
 
 REFERENCE = "reference"
 """In a checkpoint, the kind of the tensors that belong to the reference model and not to the optimiser."""
@@ -93,6 +94,7 @@ class Update:
     options: UpdateOptions
     processes: Processes = SINGLE_PROCESS
     memory: MemorySaver = field(default_factory=MemorySaver)
+    teacher: Teacher | None = None
 
     def __call__(
         self, objective: Objective, episodes: Sequence[Sequence[Example]], seed: int
@@ -194,9 +196,9 @@ class Update:
         for indices in packs:
             pack = [examples[index] for index in indices]
             with self.accelerator.autocast():
-                outputs = self.policy(
-                    [contexts[i] for i in indices], self.options.temperature, prefix, bool(entropy_coef)
-                )
+                hidden_TD = self.policy.states(own := [contexts[index] for index in indices], prefix)
+                outputs = self.policy.outputs(hidden_TD, own, self.options.temperature, bool(entropy_coef))
+                imitation = self._imitation(hidden_TD, pack)
             columns = zip(*(example.targets for example in pack), strict=True)
             targets = Targets(*(torch.cat(column).to(outputs.logprobs) for column in columns))
             sizes = [len(example.context.actions) for example in pack]
@@ -204,14 +206,23 @@ class Update:
             loss = _checked(objective.pack_loss(outputs, targets, layout), objective, sum(sizes))
             loss_T = loss.per_action - entropy_coef * outputs.entropies if entropy_coef else loss.per_action
             with self.processes.backward_pass():
-                self.accelerator.backward(loss_T.sum() / action_count)
+                self.accelerator.backward((loss_T + imitation.per_action).sum() / action_count)
             yield LossRecord(
                 PolicyOutputs(*(column.detach() for column in outputs)),
                 targets,
-                {name: column.detach() for name, column in loss.metrics.items()},
+                {name: column.detach() for name, column in (loss.metrics | imitation.metrics).items()},
             )
         if prefix:
             prefix.backward()
+
+    def _imitation(self, hidden_TD: Tensor, pack: Sequence[Example]) -> Loss:
+        """Return the teacher's term of the loss. It is 0 without a teacher, and in a warm start."""
+        states = [example.teacher_states for example in pack if example.teacher_states is not None]
+        if not (self.teacher and states):
+            return Loss(hidden_TD.new_zeros(len(hidden_TD)))
+        allowed = allowed_tokens([example.context for example in pack])
+        kls_T = self.teacher.divergences(self.policy, hidden_TD, torch.cat(states), allowed)
+        return Loss(self.teacher.coef * kls_T, {"kl/teacher": kls_T})
 
     def _apply(self, record: LossRecord) -> MinibatchReport:
         """Step the optimiser, unless the gradient is not finite or the policy has moved too far."""
@@ -250,6 +261,7 @@ def examples_for(
     groups: Sequence[Group],
     kl_coef: float,
     weights: Callable[[Episode], Tensor | float] = lambda _: 1.0,
+    teacher_states: Mapping[int, Tensor] | None = None,
 ) -> list[list[Example]]:
     """Return each episode's examples. The advantages are also stored in the episodes, for the viewer."""
     episodes, name = [episode for group in groups for episode in group], type(algorithm).__name__
@@ -281,5 +293,6 @@ def examples_for(
             logprobs_T, read_column(episode, "values"), advantages_T * weights(episode), returns_T
         )
         turn_ends = [span.stop for span in actions_by_turn(episode)]
-        examples.append(examples_of(contexts_of(episode), targets, turn_ends))
+        states = teacher_states[id(episode)] if teacher_states else None
+        examples.append(examples_of(contexts_of(episode), targets, turn_ends, states))
     return examples

@@ -24,7 +24,10 @@ def code_for(task: Task, problem: Problem, settings: RolloutSettings) -> TaskCod
     """Return the handle for one episode. Worker processes last as long as `task` does."""
     if settings.tool_mode == "thread":
         # A program waits for the rollout, so it cannot share the rollout's thread.
-        threaded = settings.tool_timeout is not None or task.for_problem(problem).program is not None
+        member = task.for_problem(problem)
+        threaded = settings.tool_timeout is not None or member.program is not None
+        # Beside a program, calls run on a pool. A paused one must go on where it began.
+        threaded |= task.has_program and bool(member.characters)
         return ThreadCode(ThreadWorker(threaded), settings.tool_timeout)
     from .process import ProcessPool, ProcessWorker
 
