@@ -163,3 +163,15 @@ def test_the_example_engine_agrees_with_the_local_one(contributed):
     requests = [GenerationRequest([1, 2, seed], 9, seed=(seed,)) for seed in range(3)]
     simple, local = (kind(policy).generate(requests) for kind in (contributed["SimpleEngine"], LocalEngine))
     assert [generation.token_ids for generation in simple] == [generation.token_ids for generation in local]
+
+
+@pytest.mark.parametrize("name", ["shop", "tic_tac_toe", "sums"])
+def test_the_manuals_tasks_with_other_models_are_short_and_train(name, in_tmp):
+    page = (ROOT / "docs/characters.md").read_text("utf-8")
+    Path("mine.py").write_text(code := re.search(rf"```python\n# {name}.py\n(.*?)```", page, re.S)[1])
+    assert len(list(filter(None, code.splitlines()))) < 20
+    model = tiny.save("model", "llama", chat.tokenizer("qwen2_5"), max_position_embeddings=1024)
+    limits = {"max_new_tokens": 64 if name == "tic_tac_toe" else 4, "max_turns": 2, "character_max_tokens": 4}
+    teacher = model if name == "sums" else None
+    run = text_env.train("mine.py", model=model, teacher_model=teacher, max_steps=1, batch_size=2, eval_episodes=0, **limits)
+    assert all(bool(episode.replies) == (name != "sums") for episode in run.episodes("step-000001"))

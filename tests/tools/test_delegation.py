@@ -224,3 +224,8 @@ def test_a_models_wording_is_used_only_where_it_fits_the_job_and_names_no_one(se
     server.answers("Sorry.")
     with pytest.raises(TextEnvError, match="does not list 5 jobs"):
         task.writer(problems)
+
+
+def test_a_character_writes_the_reports_and_leaves_the_scores_as_they_are():
+    plain, spoken = (evaluate(task(specialists=who), policy="expert", episodes=10) for who in (None, "random"))
+    assert spoken["mean"] == plain["mean"]
