@@ -23,7 +23,7 @@ def served_episode(
     client: OpenAI, model: str, config: dict[str, Any], task: Task, question: str
 ) -> list[str]:
     """Return what the model wrote: each call's argument, and then its answer."""
-    ((name, tool),), written = task.shared_tools.items(), []
+    ((name, tool),), written = task.shared_tools.items(), list[Any]()
     options: dict[str, Any] = {"temperature": 0, "max_tokens": config["max_new_tokens"]}
     is_native = config["dialect"] == "chat"
     options |= {"tools": [schema_of(tool)]} if is_native else {"stop": list(RequestCall().stop_strings)}

@@ -173,5 +173,7 @@ def test_the_manuals_tasks_with_other_models_are_short_and_train(name, in_tmp):
     model = tiny.save("model", "llama", chat.tokenizer("qwen2_5"), max_position_embeddings=1024)
     limits = {"max_new_tokens": 64 if name == "tic_tac_toe" else 4, "max_turns": 2, "character_max_tokens": 4}
     teacher = model if name == "sums" else None
-    run = text_env.train("mine.py", model=model, teacher_model=teacher, max_steps=1, batch_size=2, eval_episodes=0, **limits)
+    run = text_env.train(
+        "mine.py", model=model, teacher_model=teacher, max_steps=1, batch_size=2, eval_episodes=0, **limits
+    )
     assert all(bool(episode.replies) == (name != "sums") for episode in run.episodes("step-000001"))

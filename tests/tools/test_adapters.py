@@ -1,3 +1,4 @@
+import base64
 import json
 import re
 import sys
@@ -7,8 +8,11 @@ import gymnasium
 import numpy as np
 import pytest
 
+from tests.pictures import picture
 from tests.scripts import call, evaluate_policy, play
 from text_env import Call, Task, TextEnvError, check
+from text_env.records.picture import parts_of
+from text_env.tasks.pictures import read_picture
 from text_env_tools import gymnasium_task, mcp_tools
 from text_env_tools.adapters import gym
 
@@ -193,7 +197,7 @@ def test_mcp_schemas_may_have_unicode_classes_in_their_patterns(served_tools):
 
 
 LINK = {"type": "resource_link", "uri": "file:///a.txt", "name": "a.txt", "description": "Notes."}
-IMAGE = {"type": "image", "data": "AAAA", "mimeType": "image/png"}
+AUDIO = {"type": "audio", "data": "AAAA", "mimeType": "audio/wav"}
 
 
 @pytest.mark.parametrize(
@@ -202,7 +206,7 @@ IMAGE = {"type": "image", "data": "AAAA", "mimeType": "image/png"}
         ([LINK], None, "a.txt <file:///a.txt>: Notes."),
         ([{"type": "resource", "resource": {"uri": "file:///a.txt", "text": "Hello."}}], None, "Hello."),
         ([], {}, "{}"),
-        ([IMAGE], {"town": "Tromsø"}, '(image not shown)\n{"town": "Tromsø"}'),
+        ([AUDIO], {"town": "Tromsø"}, '(audio not shown)\n{"town": "Tromsø"}'),
         ([{"type": "text", "text": "Found 1."}], {"ids": [7]}, 'Found 1.\n{"ids": [7]}'),
         ([{"type": "text", "text": '{"b":2,"a":1}'}], {"a": 1, "b": 2}, '{"b":2,"a":1}'),
     ],
@@ -210,6 +214,18 @@ IMAGE = {"type": "image", "data": "AAAA", "mimeType": "image/png"}
 def test_every_part_of_an_mcp_result_is_shown_once(served_tools, content, structured, text):
     result = {"content": content, "structuredContent": structured}
     assert play(served_tools, call("replay", json.dumps(result))).calls[0].result == text
+
+
+def test_an_mcp_image_is_a_picture_unless_it_is_damaged(served_tools):
+    def result_of(data):
+        image = {"type": "image", "data": base64.b64encode(data).decode(), "mimeType": "image/png"}
+        content = [{"type": "text", "text": "Here."}, image]
+        return play(served_tools, call("replay", json.dumps({"content": content}))).calls[0]
+
+    shown = read_picture(picture(0, (4, 2)))
+    text, sent = parts_of(result_of(shown.data).result)
+    assert (text, sent.data) == ("Here.", shown.data)
+    assert result_of(b"\x89PNG\r\n").error == "exception"
 
 
 @pytest.mark.parametrize("argv", [["no-such-program"], [sys.executable, "-c", "pass"]])

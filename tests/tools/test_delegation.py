@@ -7,12 +7,13 @@ import pytest
 import yaml
 
 from tests.scripts import evaluate_policy, play_problems, scripted
-from text_env import Call, Problem, TextEnvError
+from text_env import Call, Problem, TextEnvError, evaluate
 from text_env.config.settings import PlaySettings
 from text_env.tasks.defaults import resolve
 from text_env_tools.delegation.jobs import draw_job, job_text
 from text_env_tools.delegation.scoring import score
 from text_env_tools.delegation.sector import LEVELS, SHIPPED, load_sector
+from text_env_tools.delegation.task import task as delegation
 from text_env_tools.delegation.team import Team
 
 SECTORS = {
@@ -227,5 +228,7 @@ def test_a_models_wording_is_used_only_where_it_fits_the_job_and_names_no_one(se
 
 
 def test_a_character_writes_the_reports_and_leaves_the_scores_as_they_are():
-    plain, spoken = (evaluate(task(specialists=who), policy="expert", episodes=10) for who in (None, "random"))
+    plain, spoken = (
+        evaluate(delegation(specialists=who), policy="expert", episodes=10) for who in (None, "random")
+    )
     assert spoken["mean"] == plain["mean"]

@@ -11,6 +11,7 @@ from transformers import AutoTokenizer
 from tests.scripts import evaluate_policy
 from text_env import Run, TextEnvError
 from text_env.cli.main import main
+from text_env.records.picture import LABEL, pictures_in
 from text_env_tools import gymnasium_task
 
 
@@ -102,3 +103,31 @@ def test_a_continuous_action_stays_within_its_bounds(in_tmp):
     run = train_from_scratch("'Pendulum-v1', max_episode_steps=3", in_tmp)
     torques = [call.arguments["action"][0] for e in run.episodes("step-000001") for call in e.calls]
     assert -2 <= min(torques) < 0 < max(torques) <= 2
+
+
+@pytest.mark.parametrize(
+    ("observation", "text"),
+    [
+        (np.zeros((40, 50, 3), np.uint8), "50x40"),
+        (np.zeros((3, 40, 50), np.uint8), "50x40"),
+        (np.zeros((2, 40, 50), np.uint8), "50x4050x40"),
+        ({"speed": 2, "view": np.zeros((40, 50), np.uint8)}, 'Observation: {"speed": 2}\nview:50x40'),
+        (np.zeros((1, 2, 3), np.uint8), "Observation: [[[0, 0, 0], [0, 0, 0]]]"),
+    ],
+)
+def test_pixels_are_shown_as_pictures(observation, text):
+    class Camera(Panel):
+        def reset(self, *, seed=None, options=None):
+            return observation, {}
+
+    task = gymnasium_task(lambda: Camera(gymnasium.spaces.Discrete(2)))
+    (episode,) = evaluate_policy(task, "random", eval_episodes=1)
+    assert LABEL.sub(lambda label: label[0].split()[1], episode.openings[0]) == text
+
+
+def test_rendered_frames_are_shown_and_can_replace_the_observation():
+    task = gymnasium_task("CartPole-v1", render_mode="rgb_array", describe=lambda _: "")
+    (episode,) = evaluate_policy(task, "random", eval_episodes=1, max_turns=3)
+    (first,), (last,) = pictures_in(episode.openings[0]), pictures_in(episode.calls[-1].result)
+    assert (episode.openings[0], first.image().size) == (first.label, (600, 400))
+    assert last != first

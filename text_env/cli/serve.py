@@ -17,6 +17,7 @@ KEY_VARIABLE = "TEXT_ENV_API_KEY"
 _SETTINGS = (
     *("temperature", "top_k", "top_p", "max_new_tokens", "max_length", "rollout_batch_size", "cache_tokens"),
     *("device", "dtype", "num_threads", "base_model", "trust_remote_code", "dialect", "chat_template_kwargs"),
+    "picture_size",
 )
 
 

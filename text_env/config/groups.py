@@ -113,6 +113,11 @@ class DialectSettings(Group):
     chat_template_kwargs: dict[str, Any] = setting(
         {}, "Options for the chat template, such as enable_thinking=false."
     )
+    picture_size: int | None = setting(
+        None,
+        "The longest side of a picture, as the model sees it. By default, no tile is spent on enlarging one.",
+        ge=1,
+    )
     thinking_token_budget: int | None = setting(
         None, "The maximum number of thinking tokens in a turn.", ge=0
     )

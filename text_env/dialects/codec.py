@@ -3,11 +3,18 @@
 import re
 from collections.abc import Iterable, Sequence
 from functools import cached_property, lru_cache
-from itertools import pairwise
+from itertools import groupby, pairwise
 from typing import TYPE_CHECKING
 
 from ..errors import TextEnvError
+from ..models.pictures.processor import processor_of
+from ..records.picture import (
+    holding_pictures,
+    is_picture_token,
+    pictures_in,
+)
 from ..records.segment import Segment, Source
+from .picture_tokens import PictureTokens, label_at
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -49,10 +56,11 @@ class Codec:
 
         Only a prompt gets the special tokens that the tokenizer adds, such as BOS, unless it has them.
         """
-        text = _replace_surrogates(before + data + after)
+        text = holding_pictures(_replace_surrogates(before + data + after))
         if self.tokenizer is None:
             return Segment(source, text, [])
-        tokenised = self._tokenised if len(text) > _MAX_CACHED_CHARACTERS else self._recently_tokenised
+        is_cached = len(text) <= _MAX_CACHED_CHARACTERS and not hasattr(text, "pictures")
+        tokenised = self._recently_tokenised if is_cached else self._tokenised
         ids, texts = tokenised(text, len(before), len(before) + len(data), source == "prompt")
         return Segment(source, text, list(ids), list(texts))
 
@@ -66,7 +74,7 @@ class Codec:
             for match in self._control_pattern.finditer(text)
             if data_start < data_end and match.start() < data_end and match.end(1) > data_start
         ]
-        ids = [i for start, stop in pairwise([0, *cuts, len(text)]) for i in self._encode(text[start:stop])]
+        ids = self._encode_pieces([text[start:stop] for start, stop in pairwise([0, *cuts, len(text)])])
         if is_prompt:
             first, last = self._around_a_prompt
             ids = ids if ids[: len(first)] == first else first + ids
@@ -89,8 +97,21 @@ class Codec:
         """Tokenise a template's output, which already has its BOS. Data from `quote` stays ordinary text."""
         pieces = [_replace_surrogates(piece) for piece in rendered.split(_SPLIT_MARK)]
         self._refuse_if_far_too_long("".join(pieces))
-        ids = [token for piece in pieces for token in self._encode(piece)]
-        return Segment(source, "".join(pieces), ids, self.token_texts(ids))
+        ids = self._encode_pieces(pieces, is_from_template=True)
+        return Segment(source, holding_pictures("".join(pieces)), ids, self.token_texts(ids))
+
+    def _encode_pieces(self, pieces: Sequence[str], is_from_template: bool = False) -> list[int]:
+        """Encode each piece on its own. A template has already written the tokens around a picture."""
+        if not (pictures := [picture for piece in pieces for picture in pictures_in(piece)]):
+            return [token for piece in pieces for token in self._encode(piece)]
+        tokens, ids = PictureTokens(processor_of(self.tokenizer), self._encode, is_from_template), list[int]()
+        for picture in pictures:
+            ids += tokens.of(picture)
+            if self._limit and len(ids) > self._limit:  # The others are not even decoded.
+                raise FarTooLong(
+                    f"The pictures of a prompt leave no room in a context of {self._limit} tokens."
+                )
+        return tokens.encode(pieces, ids)
 
     def without_bos(self, text: str) -> str:
         """Remove the BOS from a text that goes after the one that begins the context."""
@@ -106,6 +127,13 @@ class Codec:
 
     def token_texts(self, ids: Sequence[int]) -> list[str]:
         """Return the text of each token. A character that spans several tokens is assigned to the last."""
+        if ids and is_picture_token(max(ids)):
+            runs = groupby(ids, is_picture_token)
+            return [
+                text
+                for is_picture, run in runs
+                for text in (map(label_at, run) if is_picture else self.token_texts(list(run)))
+            ]
         pieces = {token: self.piece([token]) for token in set(ids)}
         if not any(piece.endswith(_REPLACEMENT_CHARACTER) for piece in pieces.values()):
             return [pieces[token] for token in ids]

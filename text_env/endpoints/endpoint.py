@@ -15,6 +15,7 @@ from pydantic import BaseModel, ValidationError
 from ..config.groups import RequestSettings
 from ..config.requests import chosen_for
 from ..errors import TextEnvError, warn
+from .pictures import with_picture_parts
 from .replies import MalformedCall, NoReply, Refused, Reply, ResponseBody, TimedOut, TooLong, unparsed_reply
 from .request_fields import OutgoingRequest, RejectedFields, sampling_hint
 
@@ -124,7 +125,9 @@ class Endpoint:
             TextEnvError: There is no usable reply.
         """
         # A lone surrogate, which a tool's result may hold, cannot be sent as UTF-8.
-        copied = json.loads(json.dumps(messages, ensure_ascii=False).encode(errors="replace"))
+        copied = json.loads(
+            json.dumps(with_picture_parts(messages), ensure_ascii=False).encode(errors="replace")
+        )
         options = {name: value for name, value in options.items() if value is not None}
         with self._slots:
             body = self._redact(self._post(OutgoingRequest(copied, options, _optional)))

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from ..models.attention.grouping import how_many_fit, how_many_rows_fit
 from ..models.attention.prefix_tree import common_prefix_length
+from ..records.picture import outside_pictures
 from .engine import Generation, GenerationRequest
 from .prompt_lookup import HitRates, PromptLookup
 
@@ -133,7 +134,7 @@ class BatchScheduler:
         for output, (row, context) in enumerate(zip(batch, contexts, strict=True)):
             row.output, row.draft, row.unfed = output, [], []
             if self.serves_clients and row not in self.running:
-                del context[reach(context) :]
+                del context[outside_pictures(context, reach(context)) :]
         self.running = [row for row in batch if len(contexts[row.output]) == row.length]
         running = set(self.running)
         self.waiting = [row for row in rows if row not in running]

@@ -6,7 +6,9 @@ the same passes as an uninterrupted one, and rounds in the same way.
 """
 
 from collections.abc import Sequence
-from itertools import count
+from itertools import count, takewhile
+
+from ..records.picture import is_picture_token
 
 _MAX_NGRAM = 4
 _LOOKBACK_TOKENS = 2048  # This limit keeps the cost of a request from growing with its prompt.
@@ -57,7 +59,7 @@ class PromptLookup:
             if (probability := probability * self._rates[size + length]) < min_probability:
                 break
             length += 1
-        return self._tokens[end : end + length]
+        return list(takewhile(lambda token: not is_picture_token(token), self._tokens[end : end + length]))
 
     def _index(self, token: int) -> None:
         tokens = self._tokens

@@ -165,7 +165,11 @@ def evaluate_player(
                 store_splits(task, writer.run.path)
             if writer:
                 writer.add_episodes("eval", [episode])
-        result = {"task": settings.task, "player": shown, "split": held_out.split} | tally.summary()
+        result: dict[str, Any] = {
+            "task": settings.task,
+            "player": shown,
+            "split": held_out.split,
+        } | tally.summary()
         if trials > 1:
             result["trials"] = pass_rates(tally, trials, settings.pass_score)
         if tally.errors["timeout"] and settings.rollout.tool_mode == "thread":

@@ -34,9 +34,9 @@ class Agent:
         self._runner, self._task = runner, task
         self._episode_numbers, self._model_lock = count(1), Lock()
 
-    def ask(self, question: str | Sequence[Mapping[str, str]]) -> Episode:
-        """Ask a question, as text or chat messages. The episode has no reward. Its `answer` is the reply."""
-        row = RowReader().read({"question": question}, "The question")
+    def ask(self, question: str | Sequence[Any]) -> Episode:
+        """Ask a text, a list of texts and pictures, or chat messages. The episode's `answer` is the reply."""
+        row = RowReader(opens_files=False).read({"question": question}, "The question")
         return self.play(Question(row, self._task.reward))
 
     def play(
@@ -45,7 +45,7 @@ class Agent:
         seed: int = 0,
         *,
         level: str | None = None,
-        opening: str | None = None,
+        opening: Any = None,
         row: Row | None = None,
         characters: Mapping[str, Any] | None = None,
     ) -> Episode:

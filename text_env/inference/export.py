@@ -13,22 +13,23 @@ import yaml
 from ..config.layers import is_task_file
 from ..config.secrets import without_secrets
 from ..errors import TextEnvError
-from ..models.loading.source import BASE_TEMPLATE_FILE, ModelSource, eos_ids, without_progress_bars
+from ..models.loading.source import ModelSource, eos_ids, without_progress_bars
 from ..models.policy import window_of
+from ..records.picture import FOLDER
 from ..runs import atomic
 from ..runs.base_model import base_of
 from ..runs.entries import step_of
 from ..runs.folder import Run, run_around, saved_model
 from ..runs.readers import holding_checkpoints
 from ..runs.stored_settings import portable
-from ..runs.trained import SETTINGS_FILE, SPLITS_FILE
+from ..runs.trained import BASE_TEMPLATE_FILE, SETTINGS_FILE, SPLITS_FILE
 from ..runs.writer import check_free
 from .exporting import hub
 from .exporting.chat_template import TrainedFormat
 from .exporting.generation_config import write_generation_config
 from .exporting.model_card import model_card
 from .exporting.ollama import modelfile
-from .exporting.published import copy_files, editing, published_folder
+from .exporting.published import copy_files, editing, published_folder, write_picture_options
 from .exporting.weights import write_weights
 
 
@@ -90,9 +91,13 @@ def _write(
     trained_in = "bfloat16" if config.get("dtype") == "bfloat16" else "float32"
     model, published = source.load_merged(trained_in, config["load_in_4bit"]), published_folder(source)
     ends = eos_ids(model, source.tokenizer)
-    trained = TrainedFormat.of(config, source.tokenizer, ends)
-    template, ends = trained.template(), ends | trained.dialect.end_ids
+    trained, processor = TrainedFormat.of(config, source.tokenizer, ends), source.tower.processor
+    processor.size = config.get("picture_size")
+    has_pictures = bool(processor.size) or (run_around(folder) / FOLDER).is_dir()
+    template, ends = trained.template(processor.form if has_pictures else ""), ends | trained.dialect.end_ids
     copy_files(published, source, out)
+    if has_pictures:
+        write_picture_options(out, processor.options)
     weights_dtype = write_weights(model, published, out, dtype)
     (out / BASE_TEMPLATE_FILE).write_text(json.dumps(source.tokenizer.chat_template), "utf-8")
     shutil.rmtree(out / "additional_chat_templates", ignore_errors=True)

@@ -90,7 +90,7 @@ class StoredTask:
 
     def load(self, tools: Any, settings: Mapping[str, Any]) -> tuple[Runner, WordedTask, PlaySettings]:
         task = WordedTask(self.wording, tools)
-        overrides = {
+        overrides: dict[str, Any] = {
             "judge_model": None,
             "tool_timeout": None,
             "tool_mode": "thread",

@@ -12,7 +12,7 @@ from ..models.policy import Context, Policy
 class Seq2SeqPolicy(Policy):
     """A context's first `encoded` tokens go to the encoder, and the rest follow the decoder's start token."""
 
-    def states(self, contexts: Sequence[Context]) -> Tensor:
+    def _padded_states(self, contexts: Sequence[Context]) -> Tensor:
         device, start = self.model.device, decoder_start(self.model)
         ids, mask = passes.padded([c.token_ids[: c.encoded] for c in contexts], "right", device)
         decoder_ids, decoder_mask = passes.padded(

@@ -26,6 +26,7 @@ from .kernels.fused_norms import fused_norms
 from .kernels.lora_layer import use_fast_lora
 from .kernels.onednn import align_small_weights, use_onednn
 from .path import why_padded
+from .pictures.tower import tower_of
 from .shards import is_sharded
 from .versions import keep_attention_cap
 
@@ -85,6 +86,8 @@ class Policy(nn.Module):
             _fuse_activations(model)
         self.head = Head.of(model.eval())
         self.why_padded = why_padded(self.head, fast_path)
+        if self.why_padded and (tower := tower_of(model)):
+            tower.processor.obstacle = f"the padded path, which the model takes because {self.why_padded}"
         self.longest_short_context = longest_short_context(model)
         self.window = window_of(model.config)
         self.value_head = value_head or ValueHead(model)

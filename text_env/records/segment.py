@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 from typing import Literal
 
+from .picture import holding_pictures
+
 Source = Literal["prompt", "model", "tool", "forced"]
 TokenSet = tuple[int, ...] | bytes
 """A few token ids in rising order, or a bit for each token of the vocabulary, with the lowest bit first."""
@@ -19,7 +21,10 @@ class Segment:
     """Only `model` tokens are actions. `forced` tokens were inserted into the model's turn by the harness."""
     text: str
     token_ids: list[int]
-    """The ids that the model saw or sampled. It is empty if the episode was played without a tokenizer."""
+    """The ids that the model saw or sampled. It is empty if the episode was played without a tokenizer.
+
+    A picture's tokens have ids beyond any vocabulary, as `picture.py` explains.
+    """
     token_texts: list[str] | None = None
     logprobs: list[float] | None = None
     """The log-probabilities at sampling time: after temperature, and before top-k and top-p."""
@@ -46,4 +51,5 @@ def joined(source: Source, segments: Sequence[Segment]) -> Segment:
     """Return one segment with the tokens of several, and without their numbers."""
     ids = [token for segment in segments for token in segment.token_ids]
     texts = [text for segment in segments for text in segment.token_texts or ()]
-    return Segment(source, "".join(segment.text for segment in segments), ids, texts if ids else None)
+    text = holding_pictures("".join(segment.text for segment in segments))
+    return Segment(source, text, ids, texts if ids else None)

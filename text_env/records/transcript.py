@@ -9,6 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from ..formatting import printable
+from .picture import is_picture_token
 from .segment import Segment
 
 if TYPE_CHECKING:
@@ -73,7 +74,7 @@ class Transcript:
 
 
 def _token_names(segment: Segment, tokenizer: "PreTrainedTokenizerBase | None") -> list[str]:
-    if tokenizer is not None:
+    if tokenizer is not None and not any(map(is_picture_token, segment.token_ids)):
         return [str(name) for name in tokenizer.convert_ids_to_tokens(segment.token_ids)]
     if segment.token_texts is None:
         return [str(token) for token in segment.token_ids]

@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from ..config.groups import SamplingSettings
-from ..config.settings import EvalSettings, PlaySettings
+from ..config.settings import EvalSettings, PlaySettings, TrainSettings
 from ..dialects.codec import Codec
 from ..dialects.selection import select_dialect
 from ..engines.engine import Engine, SamplingParams
@@ -12,6 +12,7 @@ from ..engines.local import LocalEngine
 from ..models import machine
 from ..models.loading.source import ModelSource, eos_ids
 from ..models.policy import Policy, window_of
+from ..records.picture import pictures_in
 from ..runs.base_model import base_of
 from ..tasks.defaults import AnySettings
 from ..tasks.task import Task
@@ -65,11 +66,15 @@ def checked_source(source: ModelSource, task: Task, settings: PlaySettings) -> M
 
 
 def fitted(settings: AnySettings, task: Task, source: ModelSource) -> AnySettings:
+    if size := source.tower.processor.size:
+        settings = settings.replace(picture_size=size)
     return fit_to_model(settings, task, source.tokenizer, window_of(source.config))
 
 
 def check_prompts(source: ModelSource, task: Task, settings: PlaySettings) -> int:
     """Raise if a prompt leaves the model no room to write. Return the length of the longest one tried."""
+    processor, chosen_size = source.tower.processor, settings.dialect.picture_size
+    processor.size, processor.obstacle = chosen_size, _obstacle_to_pictures(settings)
     tokenizer, lengths, settings = source.tokenizer, [], fitted(settings, task, source)
     dialect = select_dialect(settings.dialect, task, tokenizer, frozenset(), settings.sampling.max_new_tokens)
     limits = filter(None, [window_of(source.config), settings.rollout.max_length])
@@ -78,8 +83,17 @@ def check_prompts(source: ModelSource, task: Task, settings: PlaySettings) -> in
         with started(task, problem, settings.rollout) as state:
             if isinstance(state, ProgramState) and state.job is None:
                 continue
+            processor.cover(() if chosen_size else pictures_in(state.opening))
             open_context(state, dialect, codec)
         check_prompt_fits(state.history, window_of(source.config), "the model's context window")
         check_prompt_fits(state.history, settings.rollout.max_length, "a --max_length")
         lengths.append(state.history.token_count)
     return max(lengths, default=0)
+
+
+def _obstacle_to_pictures(settings: PlaySettings) -> str | None:
+    if isinstance(settings, EvalSettings | TrainSettings) and settings.vllm.enabled:
+        return "vLLM. Remove --use_vllm"
+    if isinstance(settings, TrainSettings) and settings.sharding.enabled:
+        return "sharding. Remove --fsdp"
+    return None if settings.model.fast_path else "the padded path. Remove --fast_path false"

@@ -1,7 +1,7 @@
 """The settings that a trained model carries, which it is played with wherever it is named."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,6 +11,8 @@ from .migrations import read_config
 
 SETTINGS_FILE = "text_env.yaml"
 """The copy of a run's settings in each of its saved models."""
+BASE_TEMPLATE_FILE = "base_chat_template.json"
+"""The base model's chat template, in an export."""
 SPLITS_FILE = "splits.json"
 """The record of the data's splits, in a run folder or an export."""
 FORMAT_KEYS = tuple(field.alias or name for name, field in DialectSettings.model_fields.items())
@@ -28,6 +30,18 @@ PRECISION_KEYS = "dtype", "load_in_4bit"
 def config_of(model: Any) -> dict[str, Any]:
     """Return the settings that a run saved with a model. Any other model has none."""
     return read_config(file) if (file := file_of(model, SETTINGS_FILE)) else {}
+
+
+def ancestors(name: str, revision: str | None) -> Iterator[tuple[str, str | None]]:
+    """Yield a model, the one that its run started from, and so on, up to an export or a published model."""
+    seen = set()
+    while name not in seen:
+        seen.add(name)
+        yield name, revision
+        if not Path(name).is_dir() or file_of(name, BASE_TEMPLATE_FILE) or not (stored := config_of(name)):
+            return
+        name, revision = stored["model_name_or_path"], stored.get("base_revision")
+        name = name.partition("@")[0] if revision else name
 
 
 def scratch_notes(model: Any) -> dict[str, Any] | None:

@@ -1,6 +1,7 @@
 """Writes a run folder. Only one process at a time can write to it."""
 
 import json
+import math
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -15,6 +16,7 @@ from filelock import FileLock, Timeout
 from ..config.secrets import without_secrets
 from ..errors import TextEnvError, explained
 from ..records.episode import Episode
+from ..records.picture import FOLDER, pictures_in
 from . import atomic, lines
 from .entries import step_name
 from .folder import CONFIG_FILE, METRICS_FILE, SUMMARY_FILE, Run
@@ -33,6 +35,8 @@ class RunWriter:
         self.run = Run(path)
         self._lock = FileLock(path / _LOCK, thread_local=False)
         self._bytes = 0
+        self.max_bytes = math.inf
+        """Past this size, a step stores only a few episodes, and no new picture is stored."""
         try:
             self._lock.acquire(blocking=False)
         except Timeout:
@@ -79,19 +83,27 @@ class RunWriter:
             )
 
     def count_transcripts(self) -> None:
-        """Measure the episode files that a resumed run already has."""
-        self._bytes = sum(self.run.file(name).stat().st_size for name in self.run.names)
+        """Measure the episode files and the pictures that a resumed run already has."""
+        files = *map(self.run.file, self.run.names), *(self.run.path / FOLDER).glob("*")
+        self._bytes = sum(file.stat().st_size for file in files)
 
     def add_metrics(self, metrics: Mapping[str, Any]) -> None:
         lines.append(self.run.path / METRICS_FILE, [metrics])
 
-    def add_episodes(self, name: str, episodes: Iterable[Episode]) -> None:
+    def add_episodes(self, name: str, episodes: Sequence[Episode]) -> None:
+        for history in (history for episode in episodes for history in episode.histories):
+            for picture in pictures_in(history.text):
+                file = self.run.path / FOLDER / picture.file_name
+                if self._bytes + len(picture.data) <= self.max_bytes and not file.exists():
+                    file.parent.mkdir(exist_ok=True)
+                    with atomic.writing(file) as partial:
+                        self._bytes += partial.write_bytes(picture.data)
         self._bytes += lines.append(self.run.file(name), map(_record, episodes))
 
-    def add_step(self, step: int, episodes: Sequence[Episode], max_bytes: float) -> int:
+    def add_step(self, step: int, episodes: Sequence[Episode]) -> int:
         """Store episodes, and return how many. Past `max_bytes`, store only the best, worst and a sample."""
         indices: Iterable[int] = range(len(episodes))
-        if self._bytes >= max_bytes:
+        if self._bytes >= self.max_bytes:
             scored = sorted((e.score, index) for index, e in enumerate(episodes) if e.score is not None)
             # The episodes are in random order, so evenly spaced ones are a random sample.
             sample = (part * len(episodes) // _SAMPLE_SIZE for part in range(_SAMPLE_SIZE))

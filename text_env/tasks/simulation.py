@@ -9,6 +9,7 @@ from typing import Any, TypeVar, overload
 from ..errors import TextEnvError
 from ..records.episode import Call, Episode, Turn
 from . import characters
+from .pictures import illustrated
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 
@@ -18,20 +19,24 @@ class Outcome:
     """A tool result that can also end the episode, give a reward or reset the context."""
 
     text: Any = ""
+    """A text, a picture, a list of texts and pictures, or any other value that has a text."""
     done: bool = False
     """Whether the episode ends here."""
     reward: float | Mapping[str, float] | None = None
     """A reward for this turn, in addition to the one from `finish`. It is a number, or named components."""
-    new_context: str | None = None
-    """If this is set, the context is reset. The model then sees only the task's prompt and this text."""
+    new_context: Any = None
+    """If this is set, the context is reset. The model then sees only the task's prompt and this opening."""
     truncated: bool = False
     """With `done`: whether only a time limit ends the episode. The critic then estimates the rest of it."""
 
     def __post_init__(self) -> None:
-        if not isinstance(self.new_context, str | None):
+        if isinstance(self.new_context, str | None):
+            return
+        if (opening := illustrated(self.new_context)) is None:
             raise TextEnvError(
                 f"`new_context` must be the text that starts the new context, but is {self.new_context!r}."
             )
+        object.__setattr__(self, "new_context", opening)
 
 
 @dataclass(frozen=True)
@@ -65,8 +70,8 @@ class Simulation:
     Each episode gets a new instance. The model can call only the methods that are marked with `@tool`.
     """
 
-    def start(self, seed: int) -> str:
-        """Set up the problem for `seed`, and return the initial observation as text.
+    def start(self, seed: int) -> Any:
+        """Set up the problem for `seed`, and return its opening: a text, or a list of texts and pictures.
 
         If the task has `data`, this is called as `start(seed, row)`. Otherwise, if the task has levels, it
         also receives `level=`.

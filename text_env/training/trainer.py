@@ -115,7 +115,7 @@ class Trainer:
             return metrics
         mismatch = self.correction.measure(selected, self.state.step)
         kl_coef, kl_metrics = self.kl_penalty.measure(selected)
-        taught = self.update.teacher and self.update.teacher.read(selected, self.processes)
+        taught = self.update.teacher.read(selected, self.processes) if self.update.teacher else None
         if not (examples := examples_for(self.algorithm, groups, kl_coef, self.correction.weights, taught)):
             return metrics | kl_metrics | mismatch
         metrics |= critic_metrics(examples) if self.algorithm.needs_critic else {}

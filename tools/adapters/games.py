@@ -16,7 +16,15 @@ from .defaults import with_users
 from .gym_text import as_json
 
 # Without a large bonus for entropy, both sides settle on one line of play, and never meet another.
-_DEFAULTS = {"history": 0, "turn_gamma": 1.0, "entropy_coef": 0.1, "max_turns": 200, "tool_timeout": None}
+_DEFAULTS = {
+    "history": 0,
+    "turn_gamma": 1.0,
+    "entropy_coef": 0.1,
+    "max_steps": 150,
+    "max_turns": 200,
+    "tool_timeout": None,
+}
+
 _SEATS = "first", "second"
 
 

@@ -18,7 +18,7 @@ from text_env import Call, Outcome, Simulation, Task, TextEnvError, WorstCase, t
 from ..extras import require
 from .defaults import with_users
 from .gym_actions import Actions
-from .gym_text import as_json, plain_frame
+from .gym_text import as_result, default_parts, parts_in, rendered
 
 _DEFAULTS = {"constrain": "required", "history": 0, "turn_gamma": 0.98}
 _DEFAULT_MAX_TURNS = 100  # used when the environment has no step limit
@@ -31,7 +31,7 @@ def gymnasium_task(
     environment: str | Callable[[], Any],
     *,
     actions: Sequence[str] | None = None,
-    describe: Callable[..., str] | None = None,
+    describe: Callable[..., Any] | None = None,
     instructions: str | None = None,
     policies: Mapping[str, Any] | None = None,
     defaults: Mapping[str, Any] | None = None,
@@ -44,12 +44,14 @@ def gymnasium_task(
         actions: Names for the actions of a `Discrete` space, in order. Without names, the model writes
             numbers.
         describe: A function that converts an observation to text. If it needs a second argument, it also gets
-            `info`. The default writes JSON, with numbers rounded to 4 decimals.
+            `info`. It may return a list of texts and pictures. The default shows pixels as a picture, and
+            writes anything else as JSON, with numbers rounded to 4 decimals.
         instructions: The text that explains the rules and the goal to the model.
         policies: Scripted baselines to offer in addition to the built-in `random` policy.
         defaults: The task's default settings. `max_turns` is the environment's step limit unless you set it
             here.
-        **options: Keyword arguments for `gymnasium.make`.
+        **options: Keyword arguments for `gymnasium.make`. With a `render_mode` of `ansi` or `rgb_array`,
+            the model also sees each frame.
     """
     gymnasium = require("gymnasium", "gymnasium")
     if options and not isinstance(environment, str):
@@ -64,7 +66,7 @@ def gymnasium_task(
             is_builtin = type(example.unwrapped).__module__.startswith("gymnasium.envs.")
     except gymnasium.error.Error as error:
         raise TextEnvError(f"Gymnasium cannot create {environment}: {error}") from None
-    converter, to_text = Actions(space, actions, gymnasium.spaces), describe or as_json
+    converter, to_text = Actions(space, actions, gymnasium.spaces), describe or default_parts
     takes_info = describe is not None and _needs_two_arguments(describe)
     # Making an environment can take longer than an episode. Gymnasium's own keep nothing over a reset.
     idle, is_reusable = SimpleQueue[Any](), is_builtin and isinstance(environment, str)
@@ -72,17 +74,17 @@ def gymnasium_task(
     class Environment(Simulation):
         env: Any = None
 
-        def start(self, seed: int) -> str:
+        def start(self, seed: int) -> Any:
             try:
                 self.env = idle.get_nowait()
             except Empty:
                 self.env = make()
-            return self._observe(*self.env.reset(seed=seed))
+            return as_result(self._observe(*self.env.reset(seed=seed)))
 
         @tool
         def act(self, action: converter.hint) -> Outcome:  # type: ignore[name-defined]
             observation, reward, terminated, truncated, info = self.env.step(converter.read(action))
-            text = f"{self._observe(observation, info)}\nReward: {float(reward):g}"
+            text = as_result([*self._observe(observation, info), f"Reward: {float(reward):g}"])
             done = bool(terminated or truncated)
             return Outcome(text, done, float(reward), truncated=done and not terminated)
 
@@ -93,11 +95,14 @@ def gymnasium_task(
             def legal_calls(self) -> list[Call]:
                 return converter.calls(self._mask)
 
-        def _observe(self, observation: Any, info: Mapping[str, Any]) -> str:
-            self._mask = info.get("action_mask")
-            frame = plain_frame(self.env.render() or "") if self.env.render_mode == "ansi" else ""
-            text = to_text(observation, info) if takes_info else to_text(observation)  # type: ignore[call-arg]
-            return "\n".join(filter(None, [frame, f"Observation: {text}"]))
+        def _observe(self, observation: Any, info: Mapping[str, Any]) -> list[Any]:
+            self._mask, frames = info.get("action_mask"), rendered(self.env)
+            described = to_text(observation, info) if takes_info else to_text(observation)  # type: ignore[call-arg]
+            parts = parts_in(described)
+            if not isinstance(parts[0], str):
+                return parts if np.array_equal(frames, parts[:1]) else frames + parts
+            is_hidden = parts == [""] and self.env.render_mode == "rgb_array"
+            return frames if is_hidden else [*frames, f"Observation: {parts[0]}", *parts[1:]]
 
         @classmethod
         @cache

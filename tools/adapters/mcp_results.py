@@ -1,16 +1,33 @@
-"""Turns the result of an MCP tool into the text that the model reads."""
+"""Turns the result of an MCP tool into the text and the pictures that the model reads."""
 
+import base64
 import json
 from typing import Any
 
 
+def content_of(result: Any) -> str | list[str | bytes]:
+    """Return the result's text. If it has pictures, return them and the texts between them."""
+    if not any(part.type == "image" for part in result.content):
+        return text_of(result)
+    parts = [base64.b64decode(p.data) if p.type == "image" else _part_text(p) for p in result.content]
+    return [*parts, *_structured(result)]
+
+
 def text_of(result: Any) -> str:
     """Return a line for each part of the result, and its structured content unless the text repeats that."""
-    lines = list(map(_part_text, result.content))
-    texts = [part.text for part in result.content if part.type == "text"]
-    if (structured := result.structured_content) is not None and not _repeats(texts, structured):
-        lines.append(json.dumps(structured, ensure_ascii=False))
-    return "\n".join(lines)
+    return "\n".join([*map(_part_text, result.content), *_structured(result)])
+
+
+def _structured(result: Any) -> list[str]:
+    texts, structured = (
+        [part.text for part in result.content if part.type == "text"],
+        result.structured_content,
+    )
+    return (
+        []
+        if structured is None or _repeats(texts, structured)
+        else [json.dumps(structured, ensure_ascii=False)]
+    )
 
 
 def _part_text(part: Any) -> str:

@@ -12,7 +12,7 @@ from typing import Any
 from text_env import BadArguments, TextEnvError
 
 from ..extras import require
-from .mcp_results import text_of
+from .mcp_results import content_of, text_of
 from .mcp_schemas import SchemaChecker
 
 
@@ -22,6 +22,7 @@ def mcp_tools(
     only: Sequence[str] | None = None,
     env: Mapping[str, str] | None = None,
     timeout: float = 60,
+    pictures: bool = True,
 ) -> dict[str, Callable[..., Any]]:
     """Start an MCP server that communicates over stdio, and return its tools for `Task(tools=...)`.
 
@@ -33,6 +34,7 @@ def mcp_tools(
         only: The names of the tools to offer to the model. By default, all tools are offered.
         env: Environment variables for the server. Apart from these, it inherits only a few, such as PATH.
         timeout: How many seconds to wait for the server to start.
+        pictures: Whether to show the images in results. Without it, the model reads a note in their place.
     """
     if isinstance(command, str) or not command:
         raise TextEnvError('The MCP server\'s command must be a list, such as ["python", "server.py"].')
@@ -52,7 +54,7 @@ def mcp_tools(
     for name in set(only or ()) - specs.keys():
         connection.close()
         raise TextEnvError(f"The MCP server has no tool '{name}'. Choose from: {', '.join(specs)}.")
-    return {name: connection.tool(specs[name]) for name in only or specs}
+    return {name: connection.tool(specs[name], pictures) for name in only or specs}
 
 
 class _Connection:
@@ -69,12 +71,12 @@ class _Connection:
         self._thread.start()
         atexit.register(self.close)
 
-    def tool(self, spec: Any) -> Callable[..., Any]:
+    def tool(self, spec: Any, pictures: bool) -> Callable[..., Any]:
         """Return an async function that validates its arguments and then calls the server's tool `spec`."""
         inputs = SchemaChecker(spec.input_schema, spec.name)
         outputs = SchemaChecker(spec.output_schema or {}, spec.name)
 
-        async def call(**arguments: Any) -> str:
+        async def call(**arguments: Any) -> Any:
             if violation := inputs.violation(arguments):
                 raise BadArguments(violation)
             if self._task.done():
@@ -93,7 +95,7 @@ class _Connection:
                 raise RuntimeError(text_of(result))
             if violation := outputs.violation(result.structured_content):
                 raise RuntimeError(f"The result does not fit the tool's output schema: {violation}")
-            return text_of(result)
+            return content_of(result) if pictures else text_of(result)
 
         call.__doc__ = spec.description
         call.input_schema = spec.input_schema  # type: ignore[attr-defined]

@@ -26,7 +26,7 @@ class Shop(Simulation):
     def get_order(self, order: int) -> str:
         """Show an order."""
         found = self._order(order)
-        self._has_looked |= order == self._row["order"]
+        self._has_looked |= order == self._row["order"] and self._orders == first_state(self._row)
         return f"{found.item}, to {found.address}, {found.status}"
 
     @tool
@@ -42,8 +42,8 @@ class Shop(Simulation):
         return "Changed."
 
     def finish(self, episode: Episode) -> float:
-        """The orders must end up right. Leaving a shipped order alone counts only after a look at it."""
-        return float(self._orders == right_state(self._row) and self._has_looked)
+        """The orders must end up right, after a look before any change, and the customer must have left."""
+        return float(self._orders == right_state(self._row) and self._has_looked and episode.end == "done")
 
     def _order(self, number: int) -> Order:
         if number not in self._orders:
@@ -60,7 +60,7 @@ def task() -> Task:
         user=SimulatedUser(goal, scripted_customer),
         instructions=INSTRUCTIONS,
         policies={"expert": expert, "obliging": lambda text: expert(text, follows_rules=False)},
-        defaults={"max_turns": 6, "max_new_tokens": 64},
+        defaults={"max_turns": 8, "max_new_tokens": 64, "algorithm": "grpo", "learning_rate": 1e-4},
     )
 
 

@@ -15,7 +15,7 @@ from ..listing import Reader, run_labels
 from .panes import Compare, Curves, DisplayOptions, Episodes, Findings
 
 _TABS = "curves", "episodes", "compare", "findings"
-_MODE_KEYS = dict(zip("savlk", MODES, strict=True))
+_MODE_KEYS = dict(zip("savlkd", MODES, strict=True))
 
 
 class Browser(App[None]):

@@ -35,14 +35,18 @@ function tokenSpan(token, scale) {
   return Object.assign(span(colour, token[0].replaceAll("\n", "↵\n"), { class: "token searched" }), { token });
 }
 
+// Returns a text with each picture before its label. A model's own text never comes here.
+const illustrated = (text) =>
+  text.split(/(\[picture [^\]]*\])/).flatMap((part) => (Object.hasOwn(run().pictures, part) ? [html("img", { src: run().pictures[part], alt: part }), part] : part));
+
 function block([label, content, shared], scale) {
   const prompt = run().prompts[shared], colour = state.colour === "source" && data.colours.sources[label];
-  const fold = prompt ? html("details", {}, html("summary", {}, counted(prompt.split("\n").length - 1, "shared line")), prompt) : "";
+  const fold = prompt ? html("details", {}, html("summary", {}, counted(prompt.split("\n").length - 1, "shared line")), illustrated(prompt)) : "";
   const notModel = ["prompt", "tool", "forced", "character"].includes(label) ? "not-model" : "";
   const rule = ["context", "reward"].includes(label) ? "rule" : "";
   const body = Array.isArray(content)
     ? content.map((token) => tokenSpan(token, scale))
-    : span(colour, content.replace(/^\n+|\n+$/g, ""), { class: data.searchedLabels.includes(label) ? "searched" : "" });
+    : span(colour, illustrated(content.replace(/^\n+|\n+$/g, "")), { class: data.searchedLabels.includes(label) ? "searched" : "" });
   return [html("div", { class: `label ${rule}` }, label), html("div", { class: `text ${notModel} ${rule}` }, fold, body)];
 }
 

@@ -17,6 +17,7 @@ from ..curves import MAX_POINTS, MetricLines, main_keys, mean_curve, metric_keys
 from ..listing import Reader, gain, run_labels
 from ..seeds import SeedGroup, comparisons, seed_groups
 from ..tokens import SEARCHED_LABELS
+from .pictures import Pictures
 from .selection import Selection, gaps
 
 EPISODE_BYTES = 12_000_000
@@ -70,7 +71,8 @@ def _run_data(run: Run, label: str, lines: MetricLines, budget: int) -> dict[str
     """Return one run's data for the page's scripts, with as many episodes as fit in `budget` bytes."""
     findings, selection = run.findings(), Selection(run, lines)
     examples = [entry for finding in findings for entry in finding.examples]
-    kept, prompts = _fitting_episodes(Reader(run), chain(examples, selection.by_priority()), budget)
+    pictures = Pictures(run)
+    kept, prompts = _fitting_episodes(Reader(run), chain(examples, selection.by_priority()), budget, pictures)
     for baseline, pairs in selection.pairs.items():
         for pair in pairs:
             if pair[1] in kept:
@@ -98,12 +100,13 @@ def _run_data(run: Run, label: str, lines: MetricLines, budget: int) -> dict[str
         "files": list(map(asdict, coverage)),
         "gaps": gaps(coverage),
         "prompts": prompts,
+        "pictures": pictures.kept,
         "episodes": [kept[entry] for entry in entries],
     }
 
 
 def _fitting_episodes(
-    reader: Reader, entries: Iterable[Entry], budget: int
+    reader: Reader, entries: Iterable[Entry], budget: int, pictures: Pictures
 ) -> tuple[dict[Entry, dict[str, Any]], list[str]]:
     """Return the data of the first entries that fit, and the shared prompt lines, which are stored once.
 
@@ -130,7 +133,9 @@ def _fitting_episodes(
                 for b in blocks
             ],
         }
-        if (size := len(_json([episode, *new_prompts]))) <= budget:
+        new_pictures = pictures.new_in(block.shared + block.text for block in blocks if not block.tokens)
+        if (size := len(_json([episode, *new_prompts, new_pictures]))) <= budget:
+            pictures.kept |= new_pictures
             kept[entry], prompts, budget = episode, prompt_ids, budget - size
         elif (skipped := skipped + 1) == _MAX_SKIPPED:
             break

@@ -11,6 +11,8 @@ from typing import Any
 from jinja2 import TemplateError
 
 from ...errors import TextEnvError, unknown
+from ...models.pictures.processor import processor_of
+from ...records.picture import parts_of, pictures_in
 from ..thinking import Thinking
 from . import channels
 from .message_forms import MESSAGE_FORMS, Message, MessageForm, call_id, standard, tool_call
@@ -45,6 +47,9 @@ class Template:
         _check_options(self.source, options)
         self.options = {"date_string": _FIXED_DATE.strftime("%d %b %Y"), **options}
         self._added_tokens = {token.content for token in tokenizer.added_tokens_decoder.values()}
+        self._form: MessageForm = standard
+        self._takes_only_parts = False
+        self._takes_only_parts = not self._shows([_USER | {"content": _PLACEHOLDER}])
         self._form = next(filter(self._shows_calls, MESSAGE_FORMS), standard)
         prompt = self.render([_USER])
         self.turn_start = prompt.rpartition(_USER["content"])[2]
@@ -165,6 +170,33 @@ class Template:
         return _CURRENT_DATE.sub(lambda match: match[1] + _FIXED_DATE.strftime(match[2]) + match[1], source)
 
     def _apply(self, messages: list[Message], tools: list[Any], prompt: bool) -> str:
+        """The template gets each picture as a part.
+
+        Its label then replaces the token that is written for it.
+        """
+        pictures = [picture for message in messages for picture in pictures_in(message["content"] or "")]
+        if not pictures and not self._takes_only_parts:
+            return self._render(messages, tools, prompt)
+        token = processor_of(self.tokenizer).token if pictures else _NAME * 2
+        first, *others = self._render(list(map(self._with_parts, messages)), tools, prompt).split(token)
+        if len(others) != len(pictures):
+            raise TextEnvError(
+                f"The chat template does not write {token} once for each picture. If a tool returned the "
+                "picture, pass --dialect line, which shows results as a user's messages."
+            )
+        return first + "".join(picture.label + text for picture, text in zip(pictures, others, strict=True))
+
+    def _with_parts(self, message: Message) -> Message:
+        if message["content"] is None or not (self._takes_only_parts or pictures_in(message["content"])):
+            return message
+        parts = parts_of(message["content"]) or [""]
+        return message | {
+            "content": [
+                {"type": "text", "text": p} if isinstance(p, str) else {"type": "image"} for p in parts
+            ]
+        }
+
+    def _render(self, messages: list[Message], tools: list[Any], prompt: bool) -> str:
         source = self.dated_source(bool(tools))
         options = {"chat_template": source, "add_generation_prompt": prompt, "tokenize": False}
         try:

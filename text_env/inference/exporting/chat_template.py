@@ -66,11 +66,12 @@ class TrainedFormat:
             isinstance(self.dialect, Chat) and bool(self.dialect.native) and self.dialect.template.lists_tools
         )
 
-    def template(self) -> str:
+    def template(self, picture_text: str = "") -> str:
+        """`picture_text` stands for a picture in a dialect that does not use the base model's template."""
         dialect, constants = self.dialect, {name: self._constants(m) for name, m in self.members.items()}
         text = EXPORTED_TEMPLATE_MARK + _assigned("trained_tasks", constants)
         text += _defaulted("task_name", next(iter(constants))) + _assigned("lists_tools", self.lists_tools)
-        text += _part("prompt")
+        text += _assigned("picture_text", picture_text) + _part("prompt")
         if not isinstance(dialect, Chat):
             return text + _part("line" if isinstance(dialect, Line) else "request_call")
         base = dialect.template

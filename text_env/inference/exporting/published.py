@@ -5,7 +5,7 @@ transformers rewrites a configuration and a tokenizer when it saves them, in way
 
 import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -13,8 +13,9 @@ from typing import Any
 from huggingface_hub import snapshot_download
 from transformers import AutoConfig, AutoTokenizer
 
-from ...models.loading.source import BASE_TEMPLATE_FILE, ModelSource
-from ...runs.trained import config_of, file_of
+from ...models.loading.source import ModelSource
+from ...models.pictures.processor import PROCESSOR_FILES
+from ...runs.trained import ancestors, file_of
 
 _TOKENIZER_FILES = "tokeniz*", "*.model", "*.tiktoken", "tekken.json", "vocab*", "merges*", "*_tokens*.json"
 _OTHER_FILES = (
@@ -39,7 +40,7 @@ _INCIDENTAL = {
 
 def published_folder(source: ModelSource) -> Path:
     """Return the earliest ancestor of the model that can still be found, and has its configuration."""
-    for name, revision in reversed(list(_ancestors(source.base, source.revision))):
+    for name, revision in reversed(list(ancestors(source.base, source.revision))):
         with suppress(OSError, ValueError):
             patterns = [*_TOKENIZER_FILES, *_OTHER_FILES, *_WEIGHT_FILES]
             folder = (
@@ -53,17 +54,6 @@ def published_folder(source: ModelSource) -> Path:
     own = file_of(source.base, "config.json", source.revision)
     assert own is not None, "The model has been loaded from there."
     return own.parent
-
-
-def _ancestors(name: str, revision: str | None) -> Iterator[tuple[str, str | None]]:
-    seen = set()
-    while name not in seen:
-        seen.add(name)
-        yield name, revision
-        if not Path(name).is_dir() or file_of(name, BASE_TEMPLATE_FILE) or not (stored := config_of(name)):
-            return
-        name, revision = stored["model_name_or_path"], stored.get("base_revision")
-        name = name.partition("@")[0] if revision else name
 
 
 def _essentials(config: Any) -> dict[str, Any]:
@@ -81,6 +71,16 @@ def copy_files(published: Path, source: ModelSource, out: Path) -> None:
         source.tokenizer.save_pretrained(out)
     for file in {file for pattern in patterns for file in published.glob(pattern) if file.is_file()}:
         shutil.copyfile(file, out / file.name)
+
+
+def write_picture_options(out: Path, options: Mapping[str, Any]) -> None:
+    """Either of two files may describe the image processor. Qwen2-VL's has older names for its size."""
+    for file in filter(Path.is_file, map(out.joinpath, PROCESSOR_FILES if options else ())):
+        with editing(file) as fields:
+            if "image_processor_type" in (described := fields.get("image_processor", fields)):
+                described.update(options)
+                for old, new in ("min_pixels", "shortest_edge"), ("max_pixels", "longest_edge"):
+                    described.update({old: options["size"][new]} if old in described else {})
 
 
 def _has_same_tokenizer(published: Path, source: ModelSource) -> bool:

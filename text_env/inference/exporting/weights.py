@@ -40,7 +40,7 @@ def write_weights(model: Model, published: Path, out: Path, dtype: str) -> str:
         places = [(part, key) for part in parts for key in ("dtype", "torch_dtype") if part.get(key)]
         if dtype == "auto":
             candidates = [*(part[key] for part, key in places), *embeddings]
-            dtype = next((kind for kind in candidates if kind in _DTYPES.values()), "float32")
+            dtype = next((str(kind) for kind in candidates if kind in _DTYPES.values()), "float32")
         for part, key in places or [(config, "torch_dtype")]:
             part[key] = dtype
         is_tied = model.get_input_embeddings().weight is model.get_output_embeddings().weight

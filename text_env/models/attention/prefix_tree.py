@@ -93,8 +93,11 @@ class PrefixTree:
         self._recent_paths = dict(zip(nodes, paths, strict=True))
         return paths
 
-    def visibility(self, start: int, stop: int) -> NDArray[np.bool_]:
-        """Return the attention mask of nodes `start` to `stop`. Each attends to itself and its ancestors."""
+    def visibility(self, start: int, stop: int, ahead: Sequence[tuple[int, int]] = ()) -> NDArray[np.bool_]:
+        """Return the attention mask of nodes `start` to `stop`. Each attends to itself and its ancestors.
+
+        `ahead` has the nodes that also attend to the next few, with their number.
+        """
         rows = np.zeros((stop - start, stop), dtype=np.bool_)
         # A node's row is its parent's row plus the node itself. The rows of the previous call are cached,
         # because decoding extends exactly those nodes.
@@ -109,6 +112,9 @@ class PrefixTree:
                 row[: ancestor + 1] = known_rows[ancestor][: ancestor + 1]
             known_rows[node] = row
         self._recent_rows = dict(enumerate(rows, start))
+        rows = rows.copy() if ahead else rows
+        for node, count in ahead:
+            rows[node - start, node : node + count + 1] = True
         return rows
 
 

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from ...errors import warn
+from ..pictures.in_tree import seen_ahead
 from .backends.blocks import BlockAttention
 from .backends.branches import BranchAttention, can_attend_by_branches
 from .backends.masked_cache import MaskedCacheAttention
@@ -24,12 +25,13 @@ from .primitives import Mask
 
 def attention_for(model: Any, tree: PrefixTree, start: int, stop: int) -> Attention | Tensor:
     """Return our attention for the nodes `start` to `stop`, or else a mask for the model's own."""
-    if start == 0 and tree.positions[stop - 1] == stop - 1:
+    ahead = seen_ahead(model, tree, start, stop)
+    if start == 0 and tree.positions[stop - 1] == stop - 1 and not ahead:
         # The tree is one sequence, which may be long. Causal attention avoids a mask of quadratic size.
         return torch.ones((1, stop), dtype=torch.long, device=model.device)
     if supports_block_attention(model):
         return TreeAttention(tree, start, stop, model)
-    return Mask(torch.from_numpy(tree.visibility(start, stop)).to(model.device)).additive(model.dtype)
+    return Mask(torch.from_numpy(tree.visibility(start, stop, ahead)).to(model.device)).additive(model.dtype)
 
 
 class TreeAttention:
@@ -39,9 +41,12 @@ class TreeAttention:
         self.model, self._tree, self._start, self._stop = model, tree, start, stop
         self._longest = max(tree.positions[start:stop]) + 1
         self._may_use_rows = model.device.type == "cpu" and not torch.is_grad_enabled()
+        self._ahead = seen_ahead(model, tree, start, stop)
 
     def __call__(self, layer: Layer, query_HTD: Tensor, key_GSD: Tensor, value_GSD: Tensor) -> Tensor:
         states = query_HTD, key_GSD, value_GSD
+        if self._ahead:
+            return self._by_blocks(layer, *states)
         if can_attend_by_branches(layer, *states) and self._by_branches:
             return self._by_branches(layer, *states)
         if layer.window and layer.window < self._longest:
@@ -57,7 +62,7 @@ class TreeAttention:
 
     @cached_property
     def _visible(self) -> NDArray[np.bool_]:
-        return self._tree.visibility(self._start, self._stop)
+        return self._tree.visibility(self._start, self._stop, self._ahead)
 
     @cached_property
     def _by_branches(self) -> BranchAttention | None:
@@ -69,7 +74,8 @@ class TreeAttention:
 
     @cached_property
     def _by_blocks(self) -> BlockAttention:
-        return BlockAttention(self._visible, self._tree.positions[: self._stop], self.model.device)
+        positions = self._tree.positions[: self._stop]
+        return BlockAttention(self._visible, positions, self.model.device, is_causal=not self._ahead)
 
 
 class CacheAttention:

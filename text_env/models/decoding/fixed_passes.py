@@ -41,7 +41,7 @@ class FixedPasses:
         self._slots_BL = torch.zeros(
             (rows, max(2 * length, _MIN_POSITIONS)), dtype=torch.long, device=model.device
         )
-        self._tokens_B, self._positions_B = self._slots_BL.new_zeros((2, rows))
+        self._tokens_B, self._positions_B, self._shifts_B = self._slots_BL.new_zeros((3, rows))
         self._forward: cuda_graphs.Pass | None = None
         self.rows = rows
         self.recurrence: FixedRecurrence | None = None
@@ -54,8 +54,13 @@ class FixedPasses:
         max_rows, max_length = self._slots_BL.shape
         return not has_moved and length <= max_length and rows <= max_rows <= max(_FREE_ROWS, 2 * rows)
 
-    def begin(self, paths: Sequence[NDArray[np.intp]], first_slot: int, steps: int) -> None:
-        """Prepare `steps` passes that continue the paths. They fill the slots from `first_slot` on."""
+    def begin(
+        self, paths: Sequence[NDArray[np.intp]], shifts: list[int], first_slot: int, steps: int
+    ) -> None:
+        """Prepare `steps` passes that continue the paths. They fill the slots from `first_slot` on.
+
+        `shifts` is what each path's pictures add to the positions that the model is given.
+        """
         rows, spare_slot = len(paths), max((keys.shape[-2] for keys, _ in self._stores), default=1) - 1
         slots_BL = np.full((len(self._slots_BL), max(map(len, paths)) + steps), spare_slot)
         positions_B = np.zeros(len(slots_BL), dtype=np.intp)
@@ -65,13 +70,14 @@ class FixedPasses:
             slots_BL[row, len(path) : len(path) + steps] = first_slot + row + rows * np.arange(steps)
         self._slots_BL[:, : slots_BL.shape[1]] = torch.from_numpy(slots_BL)
         self._positions_B.copy_(torch.from_numpy(positions_B))
+        self._shifts_B.copy_(torch.tensor(shifts + [0] * (len(slots_BL) - rows)))
 
     def feed(self, tokens: Tensor) -> Tensor:
         """Make the next pass, and return its hidden states. The pass after it may overwrite them."""
         self._tokens_B[: len(tokens)] = tokens
         if self._forward is None:
             inputs = self._model, self._stores, self._tokens_B, self._slots_BL, self._positions_B
-            forward = partial(_forward, *inputs, self.recurrence, self._fused)
+            forward = partial(_forward, *inputs, self._shifts_B, self.recurrence, self._fused)
             self._forward = cuda_graphs.recorded(self._model, forward)
         hidden = self._forward()
         self._positions_B += 1
@@ -86,6 +92,7 @@ def _forward(
     tokens_B: Tensor,
     slots_BL: Tensor,
     positions_B: Tensor,
+    shifts_B: Tensor,
     recurrence: FixedRecurrence | None,
     fused: FusedLayers | None,
 ) -> Tensor:
@@ -93,4 +100,5 @@ def _forward(
     own_slots_B = slots_BL.gather(1, positions_B[:, None])[:, 0]
     cache = Cache(layers=[FixedLayer(*store, own_slots_B) for store in stores])
     with fused.in_pass(cache, attention) if fused else nullcontext():
-        return passes.attended_states(model, tokens_B[None], positions_B[None], cache, attention, recurrence)
+        positions_1B = (positions_B + shifts_B)[None]
+        return passes.attended_states(model, tokens_B[None], positions_1B, cache, attention, recurrence)

@@ -15,11 +15,13 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
+from ...records.picture import outside_pictures
 from ..attention.prefix_tree import PrefixTree
 from ..forward import passes
 from ..forward.head import Head
 from ..forward.passes import Model
 from ..kernels.fused_layers import FusedLayers
+from ..pictures.in_tree import shifts_after
 from ..recurrence.tree_pass import States
 from .fixed_passes import FixedPasses
 from .tree_cache import GrowingTensor, TreeLayer
@@ -122,7 +124,7 @@ class TreeDecoder:
         all_layers = cast(list[TreeLayer], self._cache.layers)
         if self._fixed is None or not self._fixed.fits(all_layers, *shape):
             self._fixed = FixedPasses(self._model, all_layers, *shape, self.fused)
-        self._fixed.begin(paths, len(self._tree), steps)
+        self._fixed.begin(paths, shifts_after(self._model, self._tree, tips), len(self._tree), steps)
         return self._fixed
 
     @property
@@ -137,9 +139,11 @@ class TreeDecoder:
         return sum(t.nbytes for t in (self._hidden.tensor, *stores) if t is not None) // len(self._tree)
 
     def _compute(self, cached: int) -> tuple[None, Tensor]:
-        pass_tokens = prefill_tokens(self._model)
-        for start in range(cached, len(self._tree), pass_tokens):
-            stop = min(start + pass_tokens, len(self._tree))
+        stop = cached
+        while (start := stop) < len(self._tree):
+            stop = outside_pictures(
+                self._tree.tokens, min(start + prefill_tokens(self._model), len(self._tree))
+            )
             states = self._states_for(start, stop)
             hidden = passes.tree_states(self._model, self._tree, start, stop, self._cache, states=states)
             self._hidden.append(hidden)

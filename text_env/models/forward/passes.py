@@ -17,6 +17,7 @@ from ..attention.interface import Attention, block_attention
 from ..attention.prefix_tree import PrefixTree
 from ..attention.selection import TreeAttention, attention_for
 from ..patching import replaced_forwards
+from ..pictures.in_tree import tree_inputs
 from ..recurrence.mixers import recurrent_layers, with_recurrence
 from ..recurrence.tree_pass import Recurrence, States, TreeRecurrence
 from ..versions import cache_keyword
@@ -64,16 +65,15 @@ def tree_states(
     The keys and values of the earlier nodes are in `cache`, or else `tree_attention` supplies them. Their
     recurrent states are in `states`.
     """
-    ids = torch.tensor([tree.tokens[start:stop]], device=model.device)
-    positions = torch.tensor([tree.positions[start:stop]], device=model.device)
-    if recurrent_layers(model):
-        recurrence = TreeRecurrence(tree.parents, start, stop, model.device, states)
-        attention = tree_attention or TreeAttention(tree, start, stop, model)
-        return attended_states(model, ids, positions, cache, attention, recurrence)
-    chosen = tree_attention or attention_for(model, tree, start, stop)
-    if isinstance(chosen, Tensor):
-        return hidden_states(model, **_inputs(ids, positions, cache), attention_mask=chosen)[0]
-    return attended_states(model, ids, positions, cache, chosen)
+    with tree_inputs(model, tree, start, stop) as (ids, positions):
+        if recurrent_layers(model):
+            recurrence = TreeRecurrence(tree.parents, start, stop, model.device, states)
+            attention = tree_attention or TreeAttention(tree, start, stop, model)
+            return attended_states(model, ids, positions, cache, attention, recurrence)
+        chosen = tree_attention or attention_for(model, tree, start, stop)
+        if isinstance(chosen, Tensor):
+            return hidden_states(model, **_inputs(ids, positions, cache), attention_mask=chosen)[0]
+        return attended_states(model, ids, positions, cache, chosen)
 
 
 def attended_states(
@@ -97,7 +97,9 @@ def attended_states(
 
 
 def _inputs(ids: Tensor, positions: Tensor, cache: Any) -> dict[str, Any]:
-    return {"input_ids": ids, "position_ids": positions, "cache": cache, "use_cache": cache is not None}
+    """If the pass has a picture, `ids` are embeddings."""
+    name = "inputs_embeds" if ids.is_floating_point() else "input_ids"
+    return {name: ids, "position_ids": positions, "cache": cache, "use_cache": cache is not None}
 
 
 def padded(sequences: list[list[int]], side: str, device: torch.device) -> tuple[Tensor, Tensor]:

@@ -44,7 +44,13 @@ def is_worthwhile(model: Model) -> bool:
 def fused(model: Model) -> AbstractContextManager[None]:
     """Use fused weights inside the `with` block. The model's weights must not change during it."""
     forwards = {}
-    for layer in _linear_layers(model):
+    # A tower's results are kept, so they must not depend on whether the weights were fused at the time.
+    parts = (
+        [model.get_decoder(), model.get_output_embeddings()]
+        if hasattr(model.config, "vision_config")
+        else [model]
+    )
+    for layer in _linear_layers(nn.ModuleList(parts)):
         if "forward" not in vars(layer) and (weights := _merged_weights(layer)):
             packed = torch.ops.mkldnn._reorder_linear_weight(weights[0].contiguous(), _ROWS_HINT)
             forwards[layer] = partial(_forward, layer.forward, packed, weights[1])

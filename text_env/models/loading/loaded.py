@@ -43,6 +43,7 @@ class LoadedModel(ModelSource):
     ) -> Model:
         model = self.model
         self.check_embeddings(model)
+        (model.get_base_model() if isinstance(model, PeftModel) else model).picture_tower = self.tower
         was_rounded = any(b.is_floating_point() and b.itemsize < 4 for b in model.buffers())
         if dtype == "float32" and not getattr(model, "is_quantized", False):
             model.float()
@@ -94,8 +95,7 @@ def _rebuild_constants(model: Model) -> None:
 
 
 def checked_tokenizer(tokenizer: Any) -> Any:
-    tokenizer = getattr(tokenizer, "tokenizer", tokenizer)  # A multimodal processor contains one.
-    if not isinstance(tokenizer, PreTrainedTokenizerBase):
+    if not isinstance(getattr(tokenizer, "tokenizer", tokenizer), PreTrainedTokenizerBase):
         raise TextEnvError(f"`tokenizer` must be a transformers tokenizer, but is {tokenizer!r:.80}.")
     return tokenizer
 

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -23,14 +24,15 @@ from transformers.utils.logging import set_tqdm_hook
 from transformers.utils.peft_utils import find_adapter_config_file
 
 from ...errors import TextEnvError, warn
-from ...runs.trained import file_of, precision_of
+from ...runs.trained import BASE_TEMPLATE_FILE, file_of, precision_of
 from ..forward.passes import Model
+from ..pictures.processor import PROCESSORS, Origin, PictureProcessor
+from ..pictures.tower import Tower
 from . import precision
 from .lora import merged, pin_targets
 
 # An export's chat template is for other programs. text-env writes its prompts with the base model's.
 EXPORTED_TEMPLATE_MARK = "{#- Written by text-env export. -#}\n"
-BASE_TEMPLATE_FILE = "base_chat_template.json"
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,18 @@ class ModelSource:
     """Whether code that comes with the model may run."""
     revision: str | None = None
     """The commit of `base`, if that is on the hub."""
+
+    def __post_init__(self) -> None:
+        """`tokenizer` may be a processor, which contains one."""
+        given = self.tokenizer if hasattr(self.tokenizer, "tokenizer") else None
+        object.__setattr__(self, "tokenizer", given.tokenizer if given else self.tokenizer)
+        PROCESSORS[self.tokenizer] = PictureProcessor(
+            Origin(self.base, self.revision, self.config), self.tokenizer, given
+        )
+
+    @cached_property
+    def tower(self) -> Tower:
+        return Tower(PROCESSORS[self.tokenizer])
 
     @classmethod
     def open(cls, name: str, trusted: bool = False, base: str | None = None) -> "ModelSource":
@@ -138,7 +152,7 @@ class ModelSource:
             model: Model = _auto_class(self.config).from_pretrained(
                 self.base, revision=self.revision, **options
             )
-        model.hub_commit = self.revision
+        model.hub_commit, model.picture_tower = self.revision, self.tower
         precision.set_compute_dtype(model, options["dtype"])
         return model
 

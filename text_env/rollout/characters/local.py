@@ -7,10 +7,9 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from threading import Lock
-from typing import Self
+from typing import Any, Self
 
 import torch
-from peft import PeftModel
 
 from ...config.groups import CharacterSettings
 from ...config.settings import PlaySettings
@@ -62,7 +61,7 @@ class LocalSpeaker:
     ) -> Self:
         """Play the policy without its adapter, in a second tree of modules that shares the frozen weights."""
         shared = {id(weight): weight for weight in policy.model.parameters() if not weight.requires_grad}
-        twin: PeftModel = deepcopy(policy.model, shared)
+        twin: Any = deepcopy(policy.model, shared)
         twin.base_model.disable_adapter_layers()
         return cls(player, _engine(twin, policy.fast), dialect, settings)
 
@@ -73,6 +72,7 @@ class LocalSpeaker:
         source = ModelSource.open(name, machines.trust_remote_code, base_of(name))
         if not is_start:
             task, settings = as_trained(name, task, settings.replace(**precision_of(name)), ())
+        source.tower.processor.size = settings.dialect.picture_size
         device = machine.set_up(machines.device, machines.num_threads).device
         model = source.load(settings.model.dtype, device, settings.model.load_in_4bit)
         engine, ends = _engine(model, machines.fast_path), eos_ids(model, source.tokenizer)
@@ -90,6 +90,7 @@ class LocalSpeaker:
 
     async def _chat(self, cue: Cue) -> str:
         (dialect, codec), conversation = self._chat_format, Conversation(cue.ask.messages)
+        stops: tuple[str, ...]
         if isinstance(dialect, Chat):
             messages = opening_messages(
                 "", conversation, dialect.template.has_system, codec.quote, "template"

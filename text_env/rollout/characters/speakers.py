@@ -82,13 +82,13 @@ class EndpointSpeaker:
         if moves:
             rules = cue.state.task and cue.state.task.instructions
             listed = (f"{number}. {move}" for number, move in enumerate(moves, 1))
-            parts = (
+            parts: tuple[Any, ...] = (
                 rules,
                 messages[-1]["content"],
                 "\n".join(["Reply with only the number of your move.", *listed]),
             )
             messages[-1]["content"] = "\n\n".join(filter(None, parts))
-        options = {
+        options: dict[str, Any] = {
             "temperature": self.settings.temperature,
             "max_completion_tokens": self.settings.max_tokens,
         }

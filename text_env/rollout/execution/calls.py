@@ -8,6 +8,7 @@ from typing import Any
 from ...dialects.tools.arguments import named
 from ...masking import without_keys
 from ...records.episode import Call
+from ...records.picture import holding_pictures, joined_parts, parts_of
 from ...tasks.legal_calls import rejected
 from ...tasks.simulation import Outcome
 from ...tasks.tools.tool import BadArguments, Tool
@@ -32,8 +33,9 @@ def execute_calls(
         return state.history.completed or (outcome is not None and outcome.new_context is not None)
 
     def shown(text: str) -> str:
-        turn.cut += len(text := without_keys(text)) > max_characters
-        return _shorten(text, max_characters)
+        short = _shorten(whole := without_keys(text), max_characters)
+        turn.cut += short != whole
+        return short
 
     for call in map(_refuse_if_oversized, calls):
         if context_has_ended():
@@ -44,7 +46,7 @@ def execute_calls(
     if not context_has_ended() and (response := state.after_turn(turn)) is not None:
         outcome, turn.note = response, shown(response.text)
         if turn.calls and turn.note:
-            turn.calls[-1].result = f"{turn.calls[-1].result}\n{turn.note}"
+            turn.calls[-1].result = holding_pictures(f"{turn.calls[-1].result}\n{turn.note}")
     return outcome
 
 
@@ -96,4 +98,11 @@ def _check_size(arguments: Any) -> None:
 
 
 def _shorten(text: str, limit: int) -> str:
-    return text if len(text) <= limit else (text[: max(limit - 3, 0)] + "...")[:limit]
+    """Pictures do not count towards the limit, and all of them are kept."""
+    kept = []
+    for part in parts_of(text):
+        if isinstance(part, str):
+            part = part if len(part) <= limit else (part[: max(limit - 3, 0)] + "...")[:limit]
+            limit -= len(part)
+        kept.append(part)
+    return joined_parts(kept)

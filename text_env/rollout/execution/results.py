@@ -16,7 +16,10 @@ from pydantic import BaseModel
 from ...config.secrets import without_secrets
 from ...errors import TextEnvError
 from ...masking import key_masker
+from ...records.picture import holding_pictures
+from ...tasks.data.cells import BadCell
 from ...tasks.data.chats.conversations import Conversation
+from ...tasks.pictures import illustrated, is_picture
 from ...tasks.simulation import Outcome, Unscored
 from .tool_errors import ToolError
 
@@ -51,8 +54,18 @@ def as_outcome_or_none(source: str, value: Any) -> Outcome | Unscored | None:
     return None if value is None else as_outcome(source, value)
 
 
+def with_labels(source: str, value: Any) -> Any:
+    """Return a picture, or a list of texts and pictures, as a text. Return any other value as it is."""
+    try:
+        return illustrated(value) or value
+    except BadCell as error:
+        raise Unreadable(f"{source} returned a value that {error}.") from None
+
+
 def as_text(source: str, value: Any) -> str:
     """Return `str(value)`, unless that would only name a value, or a value inside it."""
+    if isinstance(value := with_labels(source, value), str):
+        return holding_pictures(str(value))
     for part in _parts(value):
         inside = "" if part is value else f" inside a {type(value).__name__}"
         returned = f"{source} returned {type(part).__name__}{inside}."
@@ -60,10 +73,8 @@ def as_text(source: str, value: Any) -> str:
             raise TextEnvError(
                 f"{returned} It has an effect only as the whole result of a tool or of `after_turn`."
             )
-        if _is_picture(part):
-            raise TextEnvError(
-                f"{returned} A model cannot be shown pictures yet. Return a description as text."
-            )
+        if is_picture(part) or _is_undrawn(part):
+            raise TextEnvError(f"{returned} Return a Pillow image, alone or in a list of texts and images.")
         if complaint := _complaint(part, is_inside=part is not value):
             raise Unreadable(f"{returned} {complaint}")
     text = str(value)  # This can raise, for example on a huge integer.
@@ -103,12 +114,10 @@ def _contents(value: Any, is_outermost: bool) -> list[Any] | None:
     return None
 
 
-def _is_picture(value: Any) -> bool:
-    kind = type(value)
-    if hasattr(kind, "_repr_png_") or hasattr(kind, "_repr_jpeg_"):
-        return str(value).startswith("<")  # A formula can be drawn too, but has a text of its own.
+def _is_undrawn(value: Any) -> bool:
+    """Whether a value is a Plotly figure, or a frame with its channels first."""
     is_frame = str(getattr(value, "dtype", "")).endswith("uint8") and len(getattr(value, "shape", ())) == 3
-    return hasattr(kind, "savefig") or hasattr(kind, "to_image") or (is_frame and "..." in str(value))
+    return hasattr(type(value), "to_image") or (is_frame and "..." in str(value))
 
 
 def _complaint(value: Any, is_inside: bool) -> str | None:
@@ -140,4 +149,4 @@ def _masked(value: Any, mask: Callable[[str], str]) -> Any:
         return {name: _masked(part, mask) for name, part in value.items()}
     if isinstance(value, list):
         return [_masked(part, mask) for part in value]
-    return mask(value) if isinstance(value, str) else value
+    return holding_pictures(mask(value)) if isinstance(value, str) else value

@@ -10,6 +10,7 @@ from typing import Any
 from ...dialects.tools.arguments import named
 from ...errors import TextEnvError, unknown
 from ...records.episode import Call, Episode, Problem, Turn
+from ...records.picture import holding_pictures
 from ...tasks.characters import Ask, PausableCall
 from ...tasks.data.rows import Row
 from ...tasks.legal_calls import LegalCalls
@@ -19,6 +20,7 @@ from ...tasks.simulated_user import UserSide
 from ...tasks.simulation import Simulation, tool_names
 from ...tasks.task import Task
 from ...tasks.tools.tool import Tool
+from .results import with_labels
 
 _IDS = count()
 _worker_task: Task | None = None
@@ -73,8 +75,11 @@ class Session:
 
     def start(self, problem: Problem) -> Any:
         opening = self._task.start(self.simulation, problem, self._row)
-        self._user = self._task.user and UserSide(self._task.user, self._row)
-        return self._user.open(self._not_async(opening) or "") if self._user else opening
+        self._user = UserSide(self._task.user, self._row) if self._task.user else None
+        if self._user is None:
+            return opening
+        scene = with_labels("The simulation's start", self._not_async(opening) or "")
+        return holding_pictures(self._user.open(scene))
 
     def pausable(self, function: Callable[[], Any]) -> Any:
         """Call `function`, and return its result or its first question to a character."""

@@ -20,7 +20,7 @@ from ...tasks.programs import LLM
 from ...tasks.simulation import Outcome, Unscored, finite
 from ...tasks.task import Task
 from ...tasks.tools.tool import BadArguments, Tool
-from .results import as_outcome_or_none, as_text, as_tool_outcome, keyless
+from .results import as_outcome_or_none, as_text, as_tool_outcome, keyless, with_labels
 from .session import Session, SimulationInfo, schemas_only
 from .threads import blocking
 from .tool_errors import ToolError
@@ -178,7 +178,7 @@ class TaskCode:
         self._session, create = session, partial(session.create, problem, row)
         self._simulation = simulation = self._hook("Creating the simulation", create)
         name = f"{simulation.name}.start"
-        opening = self._hook(name, partial(session.start, problem))
+        opening = self._hook(name, partial(session.start, problem), partial(with_labels, name))
         if isinstance(opening, Unscored):
             raise TextEnvError(
                 f"{name} returned Unscored ({without_secrets(str(opening.reason))}), but an episode needs a "

@@ -5,6 +5,7 @@ from typing import Any
 
 from ...records.episode import Episode, Turn
 from ...records.history import TextHistory
+from ...records.picture import is_picture_token
 from ...records.segment import Segment
 from ...tasks.data.chats.conversations import Conversation, Message
 from ...tasks.data.rows import Row
@@ -29,7 +30,8 @@ def prompt_and_completion(episode: Episode, question: Row | None, task: Task) ->
 
 
 def completion_ids(episode: Episode) -> list[int]:
-    return [token for segment in _completion_segments(episode) for token in segment.token_ids]
+    ids = (token for segment in _completion_segments(episode) for token in segment.token_ids)
+    return [token for token in ids if not is_picture_token(token)]
 
 
 def _completion_segments(episode: Episode) -> list[Segment]:

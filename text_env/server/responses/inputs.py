@@ -58,7 +58,7 @@ def _messages(items: Sequence[Item]) -> list[Item]:
             case "message", "assistant":
                 assistant("content")["content"] = _text(item.get("content"))
             case "message", role:
-                messages.append({"role": role, "content": _text(item.get("content"))})
+                messages.append({"role": role, "content": _content(item.get("content"))})
             case "reasoning", _:
                 thought = _text(item.get("content") or item.get("summary"))
                 assistant("content", "tool_calls")["reasoning_content"] = thought
@@ -67,11 +67,23 @@ def _messages(items: Sequence[Item]) -> list[Item]:
                 call = {"id": item.get("call_id"), "type": "function", "function": function}
                 assistant().setdefault("tool_calls", []).append(call)
             case "function_call_output", _:
-                result = _text(item.get("output"))
+                result = _content(item.get("output"))
                 messages.append({"role": "tool", "tool_call_id": item.get("call_id"), "content": result})
             case kind, _:
                 raise _unsupported("an item", kind, "messages, reasoning, function calls and their outputs")
     return messages
+
+
+def _content(content: Any) -> str | list[Item]:
+    """A chat message takes an `input_image` as it is."""
+    parts = content if isinstance(content, list) else []
+    is_picture = [isinstance(part, dict) and part.get("type") == "input_image" for part in parts]
+    if not any(is_picture):
+        return _text(content)
+    return [
+        part if picture else {"type": "text", "text": _text([part])}
+        for part, picture in zip(parts, is_picture, strict=True)
+    ]
 
 
 def _text(content: Any) -> str:
@@ -85,7 +97,9 @@ def _text(content: Any) -> str:
             case {"type": "refusal", "refusal": str(text)}:
                 texts.append(text)
             case _:
-                raise _unsupported("a part", part.get("type") if isinstance(part, dict) else part, "text")
+                raise _unsupported(
+                    "a part", part.get("type") if isinstance(part, dict) else part, "text and pictures"
+                )
     return "\n".join(texts)
 
 

@@ -13,6 +13,7 @@ from contextlib import suppress
 from statistics import fmean
 from typing import Any
 
+from ..pictures import read_picture
 from .cells import BadCell, plain
 from .chats.conversations import Conversation, is_serialised, read_messages
 from .table_row import column_key
@@ -72,9 +73,7 @@ def cells_of(row: Mapping[str, Any], columns: Sequence[str] | None = None) -> Ce
 
 def text_of(cell: Any) -> str:
     """Return a value's canonical text. A number is the same whether a file stored it as text or not."""
-    text = (
-        "" if (cell := plain(cell)) is None else cell if isinstance(cell, str) else CELL_ENCODER.encode(cell)
-    )
+    text = "" if (cell := plain(cell)) is None else cell if isinstance(cell, str) else _ENCODER.encode(cell)
     return canonical(number[1] if (number := _WHOLE_NUMBER.fullmatch(text)) else text)
 
 
@@ -131,3 +130,11 @@ def _stable_text(cell: Any) -> str:
 
 
 CELL_ENCODER = json.JSONEncoder(sort_keys=True, ensure_ascii=False, default=_stable_text)
+
+
+def _content_text(cell: Any) -> str:
+    """The text of a Pillow image says only how large it is."""
+    return read_picture(cell).label if hasattr(cell, "getpixel") else _stable_text(cell)
+
+
+_ENCODER = json.JSONEncoder(sort_keys=True, ensure_ascii=False, default=_content_text)

@@ -9,12 +9,13 @@ from ...errors import TextEnvError
 from ..tools.tool import Tool, declared_tools
 from .cells import BadCell, is_blank, plain
 from .chats.conversations import Conversation, read_messages
-from .chats.messages import MEDIA_KEYS, Message, from_json
-from .rows import Row, original_cells, place_of
+from .chats.messages import UNSUPPORTED_MEDIA, Message, from_json
+from .picture_cells import PICTURE_COLUMNS
+from .rows import Row, messages_of, original_cells, place_of, with_row_pictures
 from .table_row import column_key
 
-_MEDIA_FILE = re.compile(r"\Adata:|\.(png|jpe?g|gif|webp|bmp|tiff?|wav|mp3|flac|ogg|mp4|webm)(\?|\Z)", re.I)
-_COLUMNS = {"system", "system_prompt", "tools", "chat_template_kwargs", *MEDIA_KEYS}
+_MEDIA_FILE = re.compile(r"\Adata:|\.(wav|mp3|flac|ogg|mp4|webm)(\?|\Z)", re.I)
+_COLUMNS = {"system", "system_prompt", "tools", "chat_template_kwargs", *PICTURE_COLUMNS, *UNSUPPORTED_MEDIA}
 _OPTION_COLUMNS = "enable_thinking", "reasoning_effort"
 _SCHEMA_KEYS = "parameters", "input_schema", "inputSchema"
 _SCHEMA_WORDS = {"type", "properties", "$ref", "allOf", "anyOf", "oneOf", "additionalProperties"}
@@ -25,10 +26,10 @@ def has_value(cell: Any) -> bool:
 
 
 def refuse_media(row: Row) -> None:
-    """A column named `image` may also name a container, so its value decides."""
-    for name in MEDIA_KEYS:
+    """A column named `video` may also hold a title, so its value decides."""
+    for name in UNSUPPORTED_MEDIA:
         if (cell := row.get(name)) is not None and _is_media(cell):
-            raise BadCell(f"has audio or images in '{name}'. Only text is supported")
+            raise BadCell(f"has audio or video in '{name}'. Only text and pictures are supported")
 
 
 def with_system(row: Row, messages: list[Message]) -> list[Message]:
@@ -71,10 +72,9 @@ def template_options(row: Row) -> dict[str, Any]:
 
 
 def shown_question(row: Row, question: str) -> str:
-    """Return a question with the row's system text. As a string it stays the same."""
-    messages = (
-        question.messages if isinstance(question, Conversation) else [{"role": "user", "content": question}]
-    )
+    """Return a question with the row's pictures and system text. The latter is no part of its string."""
+    question = with_row_pictures(row, question)
+    messages = messages_of(question)
     shown = with_system(row, messages)
     return question if shown == messages else Conversation(shown, question)
 
@@ -107,7 +107,7 @@ def check_questions(rows: Sequence[Row], tools: Mapping[str, Tool]) -> None:
         if not _COLUMNS.isdisjoint(map(column_key, row)):  # Most rows have none, and there may be millions.
             with naming(place_of(original_cells(row), index)):
                 offered_tools(row, tools)
-                with_system(row, [])
+                shown_question(row, row["question"])
 
 
 @contextmanager
@@ -123,7 +123,7 @@ def _value(cell: Any) -> Any:
 
 
 def _is_media(cell: Any) -> bool:
-    if hasattr(cell, "getpixel") or getattr(cell, "ndim", 0) > 1:
+    if getattr(cell, "ndim", 0) > 1:
         return True
     if isinstance(value := _value(cell), list):
         return any(map(_is_media, value))

@@ -2,15 +2,18 @@
 
 from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from ...errors import TextEnvError, users_code
+from ..pictures import illustrated
 from ..rewards.answers import BuiltinReward
 from ..rewards.numerals import check_separators
 from .cells import BadCell, as_text, is_blank, plain
 from .chats.conversations import Conversation, Message, is_serialised, read_messages
 from .identity import Identify, cells_of, digest, identity_of, text_of
+from .picture_cells import PICTURE_COLUMNS, folder_of, with_pictures
 
 Row = Mapping[str, Any]
 COLUMNS = "question", "messages", "answer", "level", "tolerance", "split"
@@ -32,6 +35,8 @@ class RowReader:
     """Whether a `prompt` column wins over a question. Data for TRL often has both."""
     identify: Identify | None = None
     """The task's own `identity`, if it has one."""
+    opens_files: bool = True
+    """Whether a picture in a conversation may be a path."""
     shows_question: ClassVar[bool] = True
     """Whether the model is shown a row's question and nothing else."""
 
@@ -41,7 +46,12 @@ class RowReader:
 
     def shown(self, row: Row) -> Row:
         """Return the cells that the problem may depend on."""
-        return {"question": row["question"]} if self.shows_question else row
+        if not self.shows_question:
+            return row
+        if any(name in row for name in PICTURE_COLUMNS):
+            with suppress(BadCell):  # It is reported where the row's other columns are checked.
+                return {"question": with_row_pictures(row, row["question"])}
+        return {"question": row["question"]}
 
     def identity(self, row: Row, columns: Sequence[str]) -> str:
         """Return the hash that copies of a row's problem share. `columns` are those that identify it."""
@@ -100,7 +110,10 @@ class RowReader:
         log = row.get(log_column)
         if log is None and type(original) is str and "{" not in original:
             return {}  # Most rows need nothing, and a file may have millions.
-        question = plain(original)
+        try:
+            question = illustrated(original) or plain(original)
+        except BadCell as error:
+            raise TextEnvError(f"{place}: the question {error}.") from None
         if isinstance(question, list) or (
             from_file and isinstance(question, str) and is_serialised(question)
         ):
@@ -121,7 +134,7 @@ class RowReader:
 
     def _conversation(self, log: Any, row: Row, place: str) -> dict[str, Any]:
         try:
-            messages = read_messages(log)
+            messages = read_messages(log, folder=folder_of(row) if self.opens_files else None)
         except BadCell as error:
             raise TextEnvError(f"{place}: the messages {error}.") from None
         cells: dict[str, Any] = {}
@@ -166,6 +179,19 @@ class SimulationRowReader(RowReader):
             raise TextEnvError(f"{place} must be a dict, but is {raw_row!r:.80}.")
         overrides = {name: self._cell(raw_row, column, place) for name, column in self.columns.items()}
         return {**raw_row, **overrides} if overrides else raw_row
+
+
+def messages_of(question: str) -> list[Message]:
+    return (
+        question.messages if isinstance(question, Conversation) else [{"role": "user", "content": question}]
+    )
+
+
+def with_row_pictures(row: Row, question: str) -> str:
+    """Return a question with the pictures of the row's `image` or `images` column."""
+    if (shown := with_pictures(row, messages := messages_of(question))) is messages:
+        return question
+    return Conversation(shown) if isinstance(question, Conversation) else shown[0]["content"]
 
 
 def original_cells(row: Row) -> Row:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
+from pathlib import Path
 from typing import Any
 
 from ...errors import TextEnvError
@@ -51,6 +52,11 @@ class TableRow(Mapping[str, Any]):
     def place(self) -> str:
         """The row's location in its file, for error messages."""
         return f"{self._header.source} {self._number}"
+
+    @property
+    def folder(self) -> Path:
+        """The folder of the row's file. The source is a path, a comma and a word such as `line`."""
+        return Path(self._header.source.rpartition(", ")[0]).parent
 
 
 @lru_cache(1024)

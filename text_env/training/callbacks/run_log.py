@@ -26,6 +26,7 @@ class RunLog(Callback):
 
         def open_writer() -> None:
             self._writer = make_writer()
+            self._writer.max_bytes = self._max_bytes
 
         self._processes.on_main(open_writer)
 
@@ -43,7 +44,7 @@ class RunLog(Callback):
             self._writer.close()
 
     def on_update_end(self, trainer: Trainer, metrics: dict[str, Any], episodes: list[Episode]) -> None:
-        stored = self.write(lambda writer: writer.add_step(metrics["step"], episodes, self._max_bytes))
+        stored = self.write(lambda writer: writer.add_step(metrics["step"], episodes))
         if stored < len(episodes):
             metrics["episodes/stored"] = stored
             if "episodes/stored" not in trainer.state.metrics:

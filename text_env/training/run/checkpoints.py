@@ -15,6 +15,7 @@ from safetensors.torch import load_file, save_file
 from ...errors import TextEnvError
 from ...models.distributed.lockstep import ShardedProcesses
 from ...models.loading.source import without_progress_bars
+from ...models.pictures.processor import save_tokenizer
 from ...models.weights import frozen_hash, load_into
 from ...runs import atomic, readers
 from ...runs.base_model import base_of
@@ -33,7 +34,7 @@ def save(folder: Path, trainer: Trainer, run: Run, with_state: bool) -> None:
     """Save the model, and optionally the state needed to resume. The folder is written atomically."""
     with atomic.writing(folder) as partial, without_progress_bars():
         trainer.policy.save_model(partial)
-        trainer.runner.player.tokenizer.save_pretrained(partial)
+        save_tokenizer(trainer.runner.player.tokenizer, partial)
         save_file(trainer.policy.value_head.state_dict(), partial / VALUE_HEAD_FILE)
         shutil.copyfile(run.path / CONFIG_FILE, partial / SETTINGS_FILE)
         (partial / "README.md").unlink(missing_ok=True)  # peft writes a model card that is all placeholders.

@@ -8,6 +8,7 @@ from typing import Any
 from ...config.settings import TrainSettings
 from ...console.display import Display
 from ...evaluation.stored_splits import task_config
+from ...models.pictures.processor import save_tokenizer
 from ...models.weights import save_base
 from ...runs import atomic
 from ...runs.base_model import fingerprint, kept_model, pin
@@ -97,7 +98,7 @@ class FolderSetup:
         run, policy = writer.run, self.trainer.policy
         with atomic.writing(run.path / BASE_FOLDER) as folder:
             save_base(policy.model, folder)
-            self.trainer.runner.player.tokenizer.save_pretrained(folder)
+            save_tokenizer(self.trainer.runner.player.tokenizer, folder)
         policy.base_name = base = str((run.path / BASE_FOLDER).resolve())
         writer.write_config(self._config({"base_fingerprint": fingerprint(base), "base_revision": None}))
         if self.settings.lora.enabled and not self.trainer.kl_penalty.adapter_is_new:

@@ -19,8 +19,10 @@ from ...errors import TextEnvError
 from ...models.distributed.processes import Processes
 from ...models.forward.allowed import Allowed, needed_columns, restricted
 from ...models.loading.source import ModelSource
+from ...models.pictures.tower import tower_of
 from ...models.policy import Policy, window_of
 from ...records.episode import Episode
+from ...records.picture import pictures_in
 from ...runs.base_model import base_of
 from ...runs.folder import model_in
 from ...runs.trained import config_of, precision_of
@@ -46,6 +48,7 @@ class Teacher:
         How much likelier the student found each token is stored in the episodes, for the viewers.
         """
         policy, contexts = self._policy, list(map(contexts_of, episodes))
+        self._check_pictures(episodes)
         share = processes.share([context for own in contexts for context in own])
 
         @torch.no_grad()
@@ -60,6 +63,23 @@ class Teacher:
             states[id(episode)], logprobs_T = map(torch.cat, zip(*islice(gathered, len(own)), strict=True))
             write_column(episode, "teacher_kls", read_column(episode, "logprobs") - logprobs_T)
         return states
+
+    def _check_pictures(self, episodes: Sequence[Episode]) -> None:
+        tower, histories = (
+            tower_of(self._policy.model),
+            (h for episode in episodes for h in episode.histories),
+        )
+        for history in histories:
+            for picture in set(pictures_in(history.text)):
+                assert tower is not None
+                tower.processor.expansion(picture)  # This raises if the teacher cannot be shown pictures.
+                end = (
+                    picture.first_token + tower.encoding(self._policy.model, picture).embeddings_LTD.shape[1]
+                )
+                if end in (ids := history.token_ids) or end - 1 not in ids:
+                    raise TextEnvError(
+                        "The teacher needs another number of tokens for a picture than the student."
+                    )
 
     def divergences(
         self, student: Policy, student_TD: Tensor, teacher_TD: Tensor, allowed: Allowed
@@ -102,6 +122,7 @@ def open_teacher(settings: TrainSettings, student: ModelSource) -> ModelSource |
         raise TextEnvError(
             f"The teacher reads the student's prompts, but was trained with --dialect {dialect}. Pass that."
         )
+    source.tower.processor.size = student.tower.processor.size
     limits: list[Any] = [window_of(student.config), settings.rollout.max_length]
     if (window := window_of(source.config)) and window < min(filter(None, limits), default=window + 1):
         raise TextEnvError(f"The teacher reads only {window:,} tokens. Pass --max_length {window}.")

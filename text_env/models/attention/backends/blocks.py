@@ -17,11 +17,18 @@ _CALL_COST_CPU, _CALL_COST_GPU = 2**12, 2**18
 
 
 class BlockAttention:
-    def __init__(self, visible_TS: NDArray[np.bool_], positions_S: list[int], device: torch.device) -> None:
-        """The queries are the last of the keys."""
+    def __init__(
+        self,
+        visible_TS: NDArray[np.bool_],
+        positions_S: list[int],
+        device: torch.device,
+        is_causal: bool = True,
+    ) -> None:
+        """The queries are the last of the keys. If any sees a later key, they all form one block."""
+        self._is_causal = is_causal
         self._visible_TS, self._positions_S, self._device = visible_TS, positions_S, device
         call_cost = _CALL_COST_CPU if device.type == "cpu" else _CALL_COST_GPU
-        self._plan, cost = blocks(visible_TS, call_cost)
+        self._plan, cost = blocks(visible_TS, call_cost) if is_causal else ([], call_cost)
         self.cost = cost - call_cost
         """The cost beyond that of one call, in query-key pairs."""
         self._slots = None
@@ -50,7 +57,7 @@ class BlockAttention:
         # A square block whose last token sees every key is a plain causal sequence, and needs no mask.
         return [
             None
-            if block.shape[0] == block.shape[1] and block[-1].all()
+            if self._is_causal and block.shape[0] == block.shape[1] and block[-1].all()
             else Mask(torch.from_numpy(block).to(self._device))
             for block in [visible[rows].take(keys, axis=1) for rows, keys in self._plan] or [visible]
         ]

@@ -18,6 +18,7 @@ from ....endpoints.endpoint import Endpoint, endpoint_for
 from ....endpoints.replies import MalformedCall, NoReply, Refused
 from ....errors import TextEnvError
 from ....records.episode import Episode, Reward, Turn
+from ....records.picture import without_pictures
 from ....tasks.task import Task
 from ...execution.threads import ThreadPool
 from ...failures import FailureLimit
@@ -114,7 +115,7 @@ def record_of(state: EpisodeState, with_turns: bool = True) -> str:
         "ended_by": state.episode.end,
     }
     text = json.dumps({key: value for key, value in record.items() if value}, ensure_ascii=False)
-    return _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", text)
+    return _CONTROL.sub(lambda match: f"\\u{ord(match[0]):04x}", without_pictures(text))
 
 
 def _event(turn: Turn) -> dict[str, Any]:

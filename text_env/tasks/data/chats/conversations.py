@@ -9,8 +9,10 @@ import json
 import re
 from collections import defaultdict
 from itertools import count, product
+from pathlib import Path
 from typing import Any, Self
 
+from ....records.picture import holding_pictures
 from ..cells import BadCell, as_text, plain
 from .messages import ROLES, Message as Message, from_json, read_message
 from .padding import shows_padding, without_padding
@@ -50,10 +52,11 @@ def is_serialised(text: str) -> bool:
     return bool(_LIST_OF_OBJECTS.fullmatch(text) and _SPEAKER.search(text))
 
 
-def read_messages(cell: Any, strict: bool = True) -> list[Message]:
+def read_messages(cell: Any, strict: bool = True, folder: Path | None = None) -> list[Message]:
     """Return the messages of a list, an array or a JSON text. Raise `BadCell` if any part would be lost.
 
     Clients of an API send back whatever their library adds to a message, so a request is not `strict`.
+    A picture may be a path only if there is a `folder` for it to begin in.
     """
     if isinstance(items := plain(cell), str | bytes):
         items = from_json(items)
@@ -64,7 +67,7 @@ def read_messages(cell: Any, strict: bool = True) -> list[Message]:
     new_ids, is_padded = (f"call{number:05}" for number in count()), shows_padding(items)
     for number, item in enumerate(items, 1):
         try:
-            read = read_message(item, new_ids, is_padded, strict)
+            read = read_message(item, new_ids, is_padded, strict, folder)
         except BadCell as error:
             raise BadCell(f"must be chat messages, but message {number} {error}") from None
         has_only_calls = read[0].keys() == {"role", "content", "tool_calls"} and not read[0]["content"]
@@ -84,7 +87,8 @@ def _name_speakers(messages: list[Message]) -> None:
         if len({repr(message.get("name")) for message in spoken}) > 1:
             for message in spoken:
                 if "name" in message:
-                    message["content"] = f"{as_text(message.pop('name'))}: {message['content']}"
+                    text = f"{as_text(message.pop('name'))}: {message['content']}"
+                    message["content"] = holding_pictures(text)
 
 
 def _match_results(messages: list[Message]) -> None:

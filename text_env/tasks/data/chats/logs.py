@@ -7,6 +7,7 @@ from typing import Any
 from ....errors import TextEnvError
 from ...tools.tool import Tool
 from ..cells import BadCell, is_blank, plain
+from ..picture_cells import with_pictures
 from ..row_fields import has_value, naming, refuse_media, template_options, tools_of, with_system
 from ..table_row import TableRow
 from .conversations import is_serialised, read_messages
@@ -33,7 +34,7 @@ def read_log(row: TableRow, task_names: Collection[str | None]) -> Log:
     if name not in task_names:
         raise TextEnvError(f"{row.place} must name its 'task', as one of: {', '.join(map(str, task_names))}.")
     with naming(row.place):
-        messages = _joined(with_system(row, _messages(row)))
+        messages = _joined(with_system(row, with_pictures(row, _messages(row))))
         _check(row, messages)
         if not _is_wanted(row):
             messages = [message | {"weight": 0} for message in messages]
@@ -48,11 +49,12 @@ def _messages(row: TableRow) -> list[Message]:
     if (column := next((name for name in columns if not is_blank(row.get(name))), None)) is None:
         raise BadCell(f"is neither a chat log with 'messages' nor an episode. It has: {', '.join(row)}")
     try:
-        messages = read_messages(_as_messages(row[column], "user") if column == "prompt" else row[column])
+        log = _as_messages(row[column], "user") if column == "prompt" else row[column]
+        messages = read_messages(log, folder=row.folder)
         if not has_completion or (column != "prompt" and messages[-1]["role"] == "assistant"):
             return messages
         prompt = [m | {"weight": 0} if m["role"] == "assistant" else m for m in messages]
-        return prompt + read_messages(_as_messages(row["completion"], "assistant"))
+        return prompt + read_messages(_as_messages(row["completion"], "assistant"), folder=row.folder)
     except BadCell as error:
         raise TextEnvError(f"{row.place}: the messages {error}.") from None
 

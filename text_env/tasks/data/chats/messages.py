@@ -1,15 +1,19 @@
 """Reads one message of a chat log, as any vendor or library writes it, into the form of chat templates.
 
 Each field is read, or is known to say nothing about the conversation, or is refused. The parts of a
-message's content are joined with line breaks.
+message's content become one text, in which a picture is its label.
 """
 
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
+from ....records.picture import Picture, holding_pictures, joined_parts
+from ...pictures import is_picture, read_picture
 from ..cells import BadCell, as_text, as_text_or_json
+from ..picture_cells import PICTURE_COLUMNS, part_picture
 
 Message = dict[str, Any]
 ROLES = {
@@ -18,12 +22,13 @@ ROLES = {
     **dict.fromkeys(["assistant", "gpt", "model", "function_call"], "assistant"),
     **dict.fromkeys(["tool", "function", "observation", "ipython"], "tool"),
 }
-MEDIA_KEYS = "image", "images", "audio", "audios", "video", "videos"
+UNSUPPORTED_MEDIA = "audio", "audios", "video", "videos"
 PADDED = "padded"
 """A key of a call whose null arguments may not be the model's. It says whether its log is surely padded."""
 _TEXT_PARTS = "text", "input_text", "output_text", "refusal"
 _THOUGHT_PARTS = "thinking", "reasoning", "reasoning.text", "reasoning.summary"
-_MEDIA_PARTS = "image", "image_url", "input_image", "audio", "input_audio", "video", "document", "file"
+_PICTURE_PARTS = "image", "image_url", "input_image"
+_MEDIA_PARTS = *_PICTURE_PARTS, "audio", "input_audio", "video", "document", "file"
 _THOUGHT_KEYS = "reasoning_content", "reasoning", "thinking"
 _THOUGHT_LISTS = "thinking_blocks", "reasoning_details"  # LiteLLM and OpenRouter repeat the thinking there.
 _WEIGHT_KEYS = "weight", "loss", "loss_mask", "train", "training"
@@ -47,54 +52,72 @@ _DEFAULT_VALUES = {"channel": "final", "recipient": "all"}
 class _Content:
     """The parts of a message's content, by kind."""
 
-    texts: list[str] = field(default_factory=list)
+    folder: Path | None = None
+    """Where the paths of pictures begin. Without it, no file is opened."""
+    texts: list[str | Picture] = field(default_factory=list)
     thoughts: list[str] = field(default_factory=list)
     calls: list[Any] = field(default_factory=list)
     results: list[Message] = field(default_factory=list)
 
+    @property
+    def text(self) -> str:
+        return joined_parts(self.texts)
+
     def add(self, content: Any, role: str) -> "_Content":
         """A tool's result may be any JSON value, and not only a text or a list of parts."""
-        if isinstance(content, list) and (role != "tool" or (content and all(map(_is_part, content)))):
+        if isinstance(content, list) and (role != "tool" or _are_parts(content)):
             for part in content:
-                self._add_part(_without_nulls(part) if isinstance(part, dict) else {"text": part}, role)
+                if is_picture(part):
+                    self._add_picture(read_picture(part), role)
+                else:
+                    self._add_part(_without_nulls(part) if isinstance(part, dict) else {"text": part}, role)
         elif content is not None:
             self.texts.append(as_text_or_json(content) if role == "tool" else as_text(content))
         return self
+
+    def _add_picture(self, picture: Picture | str, role: str) -> None:
+        if role not in ("user", "tool"):
+            raise BadCell("has a picture, which only a user's message or a tool's result can hold")
+        self.texts.append(picture)
 
     def _add_part(self, part: dict[str, Any], role: str) -> None:
         kind = part.get("type") or "text"
         if kind == "tool_use":
             self.calls.append({key: part[key] for key in ("id", "name", "input") if key in part})
         elif kind == "tool_result" and role in ("user", "tool"):
-            text = "\n".join(_Content().add(part.get("content") or None, "tool").texts)
+            text = _Content(self.folder).add(part.get("content") or None, "tool").text
             self.results.append(_result(text, part) | {"tool_call_id": part.get("tool_use_id")})
         elif kind in _THOUGHT_PARTS:
             thought = next((part[key] for key in ("thinking", "text", "summary") if key in part), None)
             if thought is None:
                 raise BadCell(f"has a part without its text: {part!r:.80}")
-            self.thoughts += _Content().add(thought, role).texts
+            self.thoughts += map(str, _Content().add(thought, "assistant").texts)
+        elif kind in _PICTURE_PARTS:
+            self._add_picture(part_picture(part, self.folder), role)
         elif kind not in _TEXT_PARTS:
-            raise BadCell(f"has a part of type {kind!r:.40}. Only text is supported")
+            raise BadCell(f"has a part of type {kind!r:.40}. Only text and pictures are supported")
         elif (given := part.get("refusal" if kind == "refusal" else "text")) is None:
             raise BadCell(f"has a part without its text: {part!r:.80}")
         else:
             self.texts.append(as_text(given))
 
 
-def read_message(item: Any, new_ids: Iterator[str], is_padded: bool, strict: bool) -> list[Message]:
+def read_message(
+    item: Any, new_ids: Iterator[str], is_padded: bool, strict: bool, folder: Path | None
+) -> list[Message]:
     """Return an item's messages. There are several if it holds tool results, as Anthropic's do."""
     fields = _without_nulls(item) if type(item) is dict else {}
     if (speaker := fields.get("role", fields.get("from"))) is None:
         raise BadCell(f"is not an object with a 'role' or a 'from': {item!r:.80}")
     if (speaker := as_text(speaker).strip().lower()) not in ROLES:
         raise BadCell(f"has the role {speaker!r:.40}. Use one of: {', '.join(ROLES)}")
-    if any(map(fields.get, MEDIA_KEYS)):
-        raise BadCell("has audio or images. Only text is supported")
+    if key := next(filter(fields.get, (*PICTURE_COLUMNS, *UNSUPPORTED_MEDIA)), None):
+        raise BadCell(f"has '{key}'. Only text and pictures are supported, as the parts of its content")
     role, given = ROLES[speaker], _one_value(fields, "content", "value")
     calls = _as_list(fields.get("tool_calls")) + _as_list(fields.get("function_call"))
     if speaker == "function_call":
         calls, given = calls + _as_list(given), None
-    content = _Content().add(given, role)
+    content = _Content(folder).add(given, role)
     calls, thought = calls or content.calls, _thought(fields, content)
     if content.calls and len(content.calls) != len(calls):
         raise BadCell("has calls in both its content and its 'tool_calls', and they differ")
@@ -106,7 +129,7 @@ def read_message(item: Any, new_ids: Iterator[str], is_padded: bool, strict: boo
         _refuse_unknown(fields)
     if content.results and not content.texts:
         return content.results
-    text = "\n".join(filter(None, ["\n".join(content.texts), as_text(fields.get("refusal", ""))]))
+    text = holding_pictures("\n".join(filter(None, [content.text, as_text(fields.get("refusal", ""))])))
     message = _result(text, fields) if role == "tool" else {"role": role, "content": text}
     others = {
         "name": fields.get("name") or fields.get("tool_name"),
@@ -159,7 +182,7 @@ def _refuse_unknown(fields: Message) -> None:
 
 
 def _thought(fields: Message, content: _Content) -> str:
-    thoughts = _Content().add(_one_value(fields, *_THOUGHT_KEYS), "assistant").texts
+    thoughts = list(map(str, _Content().add(_one_value(fields, *_THOUGHT_KEYS), "assistant").texts))
     thoughts = [thought for thought in thoughts if thought and thought not in content.thoughts]
     thoughts += content.thoughts
     for key in _THOUGHT_LISTS:
@@ -179,11 +202,15 @@ def _weight(fields: Message) -> float | None:
 def _result(text: str, fields: Message) -> Message:
     """No template shows a flag for an error, so the text must say it."""
     is_unmarked = fields.get("is_error") and "error" not in text.lower()
-    return {"role": "tool", "content": f"Tool error: {text}" if is_unmarked else text}
+    return {"role": "tool", "content": holding_pictures(f"Tool error: {text}") if is_unmarked else text}
 
 
 def _kind(part: Any) -> Any:
     return part.get("type") if isinstance(part, dict) else None
+
+
+def _are_parts(result: list[Any]) -> bool:
+    return any(map(is_picture, result)) or (bool(result) and all(map(_is_part, result)))
 
 
 def _is_part(part: Any) -> bool:

@@ -1,0 +1,1 @@
+"""A sorting line whose parcels are shown as pictures."""
