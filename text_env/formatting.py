@@ -26,6 +26,13 @@ def format_estimate(summary: Mapping[str, Any], sign: str = "") -> str:
     )
 
 
+def format_number(number: float) -> str:
+    """Write four significant digits, and all of a whole part. `formatNumber` in the report does the same."""
+    if 1000 <= abs(number) < 1e9:
+        return f"{number:,.0f}"
+    return re.sub(r"e\+?(-?)0*", r"e\1", f"{number:z.4g}")
+
+
 def format_trend(rewards: Sequence[float]) -> str:
     """Draw a whole run as a sparkline, in which each bar is the mean of an equal span of steps."""
     count = min(len(rewards), _TREND_WIDTH)

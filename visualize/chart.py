@@ -4,28 +4,28 @@ from itertools import pairwise
 
 from rich.text import Text
 
+from text_env.formatting import format_number
+
 from .colours import LINES
 from .curves import Curve
 
 # A Braille character is a grid of 4 x 2 dots. This is the bit for each dot, by row and column.
 _DOT_BITS = (0x01, 0x08), (0x02, 0x10), (0x04, 0x20), (0x40, 0x80)
-_AXIS_WIDTH = 10  # in characters, including the labels of the y axis
+_MIN_AXIS_WIDTH = 10  # in characters, including the labels of the y axis
 
 
-def chart(curve: Curve, width: int, height: int) -> Text:
-    """Draw the curve in `width` x `height` characters, including the title and the step axis."""
-    columns, rows = max(width - _AXIS_WIDTH, 2), max(height - 2, 1)
+def chart(curve: Curve, width: int, height: int, step: float | None = None) -> Text:
+    """Draw the curve in `width` x `height` characters.
+
+    The title gives its value at `step`, or at the last.
+    """
     text = Text.assemble((curve.title, "bold"), no_wrap=True, overflow="crop")
     if not curve.points:
         return text + "\nNo training step has finished yet."
-    text.append(f"  {curve.latest:.4g}")
-    if curve.validation:
-        text.append(f"   ● validation {curve.validation[-1][1]:.3g}, │ its 95% interval", LINES[1])
-    values = [value for _, value in curve.points] + [
-        value for point in curve.validation for value in point[1:]
-    ]
-    steps = [point[0] for point in (*curve.points, *curve.validation)]
-    low, high, first, last = min(values), max(values), min(steps), max(steps)
+    text += _readout(curve, step)
+    (low, high), (low_label, high_label) = curve.extent, _labels(curve)
+    axis_width, first, last = _axis_width(curve), curve.steps[0], curve.steps[-1]
+    columns, rows = max(width - axis_width, 2), max(height - 2, 1)
 
     def to_pixel(step: float, value: float) -> tuple[int, int]:
         x_fraction = (step - first) / (last - first or 1)
@@ -39,22 +39,54 @@ def chart(curve: Curve, width: int, height: int) -> Text:
             dot_x, dot_y = (round(a + (b - a) * i / max(count - 1, 1)) for a, b in ((x, to_x), (y, to_y)))
             dots[dot_y // 4][dot_x // 2] |= _DOT_BITS[dot_y % 4][dot_x % 2]
     markers: dict[tuple[int, int], str] = {}
-    for step, mean, lower, upper in curve.validation:
-        (x, y), top, bottom = to_pixel(step, mean), to_pixel(step, upper)[1], to_pixel(step, lower)[1]
+    for at, mean, lower, upper in curve.validation:
+        (x, y), top, bottom = to_pixel(at, mean), to_pixel(at, upper)[1], to_pixel(at, lower)[1]
         markers |= {(row, x // 2): "│" for row in range(top // 4, bottom // 4 + 1)} | {(y // 4, x // 2): "●"}
 
-    digits = next(
-        (n for n in (3, 4) if max(abs(low), abs(high)) < 1000 and f"{low:.{n}g}" != f"{high:.{n}g}"), 5
-    )
-    axis_values = {rows - 1: low, 0: high} if high > low else {to_pixel(first, low)[1] // 4: low}
-    labels = {row: f"{value:.{digits}g}" for row, value in axis_values.items()}
+    labels = {rows - 1: low_label, 0: high_label} if high > low else {to_pixel(first, low)[1] // 4: low_label}
+    cursor = None if step is None else to_pixel(curve.nearest(step), low)[0] // 2
     for row, cells in enumerate(dots):
         label = labels.get(row, "")
-        text.append(f"\n{label:>{_AXIS_WIDTH - 1}}{'┤' if label else '│'}", "dim")
+        text.append(f"\n{label:>{axis_width - 1}}{'┤' if label else '│'}", "dim")
         for column, cell in enumerate(cells):
             if marker := markers.get((row, column)):
                 text.append(marker, LINES[1])
+            elif column == cursor and not cell:
+                text.append("┊", "dim")
             else:
                 text.append(chr(0x2800 + cell) if cell else " ", "#2b8fd1" if cell else "")
     start = f"step {first:.0f}"
-    return text.append(f"\n{' ' * _AXIS_WIDTH}{start}{f'{last:.0f}':>{max(columns - len(start), 0)}}", "dim")
+    return text.append(f"\n{' ' * axis_width}{start}{f'{last:.0f}':>{max(columns - len(start), 0)}}", "dim")
+
+
+def step_at(curve: Curve, width: int, column: int) -> float:
+    """Return the step that a chart of this width draws in a column."""
+    left, first, last = _axis_width(curve), curve.steps[0], curve.steps[-1]
+    return curve.nearest(first + (last - first) * (column - left) / max(width - left - 1, 1))
+
+
+def _readout(curve: Curve, step: float | None) -> Text:
+    if step is None:
+        text, validation = Text(f"  {format_number(curve.latest or 0)}"), curve.validation[-1:]
+    else:
+        step, values = curve.nearest(step), dict(curve.points)
+        text = Text(f"  {format_number(values[step]) if step in values else ''} at step {step:,.0f}")
+        validation = [point for point in curve.validation if point[0] == step]
+    for _, mean, low, high in validation:
+        spread = f"{format_number(low)} to {format_number(high)}"
+        text.append(f"   ● validation {format_number(mean)}, │ 95% interval {spread}", LINES[1])
+    return text
+
+
+def _labels(curve: Curve) -> list[str]:
+    """Return the labels of the lowest and the highest value, with enough digits to tell them apart."""
+    labels = list(map(format_number, curve.extent))
+    return (
+        labels
+        if labels[0] != labels[1] or len(set(curve.extent)) == 1
+        else [f"{v:.8g}" for v in curve.extent]
+    )
+
+
+def _axis_width(curve: Curve) -> int:
+    return max(_MIN_AXIS_WIDTH, *(len(label) + 1 for label in _labels(curve)))

@@ -12,7 +12,7 @@ RGB = tuple[int, int, int]
 LOW: RGB = (240, 138, 36)
 ZERO: RGB = (240, 240, 240)
 HIGH: RGB = (74, 158, 232)
-SOURCES = {"model": "#9fd2f5", "tool": "#f5e08a", "forced": "#b07cc6", "character": "#8fd9b6"}
+SOURCES = {"model": "#9fd2f5", "tool": "#f5e08a", "forced": "#b07cc6", "character": "#66bb7a"}
 """The background colour for each segment source. Prompt text has no background."""
 LINES = ["#0072b2", "#e69f00", "#009e73", "#cc79a7", "#56b4e9", "#d55e00"]
 """The line colours for the curves of different runs, from the Okabe-Ito palette."""
@@ -42,7 +42,7 @@ class Mode:
 MODES = {
     "source": Mode("source"),
     "advantage": Mode("advantage", "advantages", 1, "pushed down", "pushed up", "it was not trained on"),
-    "value": Mode("value", "values", 1, "expects less reward", "expects more", "no critic evaluated it"),
+    "value": Mode("value", "values", 1e-3, "expects less reward", "expects more", "no critic evaluated it"),
     "logprob": Mode("log-probability", "logprobs", 3, "unlikely", "", "no model sampled it"),
     "kl": Mode(
         "KL",

@@ -61,7 +61,13 @@ def view(arguments: Sequence[str]) -> None:
         for sentence in comparisons(seed_groups(runs)):
             print(sentence)
     elif len(runs) > 1:
-        raise TextEnvError("Only --html and --plot can show several runs. Add one of them, or pass one run.")
+        if has_selection or flags.color_by or flags.unfold:
+            raise TextEnvError(
+                "Several runs are shown as a table, without episodes. Pass one run, or add --html."
+            )
+        from .printing import show_ranking
+
+        show_ranking(runs)
     elif has_selection or not (sys.stdin.isatty() and sys.stdout.isatty()):
         from .printing import show
 
@@ -81,7 +87,7 @@ def _parser() -> _Parser:
     )
     parser = _Parser("text-env view", description=description, allow_abbrev=False)
     parser.add_argument(
-        "runs", nargs="+", metavar="RUN", help="The run folder to show. --html and --plot accept several."
+        "runs", nargs="+", metavar="RUN", help="The run folder to show. Several are compared in a table."
     )
 
     selection = parser.add_argument_group(
@@ -98,7 +104,7 @@ def _parser() -> _Parser:
         action="append",
         metavar="TEXT",
         help="Keep only the episodes that match this query, such as "
-        "'reward<0.5 end:max_turns error:any tool:NAME some text'.",
+        "'reward<0.5 end:max_turns error:any tool:NAME word \"a phrase\"'.",
     )
     add_number = partial(
         selection.add_mutually_exclusive_group().add_argument, type=_positive_int, metavar="N"

@@ -17,11 +17,13 @@ _MAIN_TITLES = {
     "kl/reference": "KL from the reference",
     "kl/step": "KL per update",
     "tokens/model": "model tokens per episode",
-    "tool/errors": "tool errors per step",
+    "tool/errors": "tool errors per episode",
     "loss/value": "value loss",
 }
 _INTERVAL_KEYS = "validation/low", "validation/high"
 _COUNT_PREFIXES = "ends/", "tool/errors/"  # a step omits these metrics when the count is 0
+# Counts are shown as rates, so that runs with different batch sizes compare.
+_PER_EPISODE = "ends/", "tool/", "unscored", "turns"
 
 
 @dataclass(frozen=True)
@@ -36,6 +38,19 @@ class Curve:
     """Validation scores as (step, mean, low, high), where low and high bound the 95% interval."""
     band: list[tuple[float, float, float]] = field(default_factory=list)
     """For the mean of several seeds: (step, lowest, highest). `validation` then has that range too."""
+
+    @property
+    def steps(self) -> list[float]:
+        return sorted({point[0] for point in (*self.points, *self.validation)})
+
+    @property
+    def extent(self) -> tuple[float, float]:
+        values = [value for point in (*self.points, *self.validation) for value in point[1:]]
+        return min(values), max(values)
+
+    def nearest(self, step: float | None) -> float:
+        """Return the closest step that has a point. None stands for the last."""
+        return self.steps[-1] if step is None else min(self.steps, key=lambda other: abs(other - step))
 
 
 def metric_keys(lines: MetricLines) -> list[str]:
@@ -57,8 +72,7 @@ def curve(lines: MetricLines, key: str, max_points: int = MAX_POINTS) -> Curve:
     If there are more than `max_points` steps, they are split into equal spans, and each point is the mean of
     one span.
     """
-    default = 0 if key.startswith(_COUNT_PREFIXES) else None
-    pairs = ((line["step"], line.get(key, default)) for line in lines)
+    pairs = ((line["step"], _value(line, key)) for line in lines)
     points = [(step, value) for step, value in pairs if value is not None]
     latest = points[-1][1] if points else None
     if (count := len(points)) > max_points:
@@ -72,27 +86,32 @@ def curve(lines: MetricLines, key: str, max_points: int = MAX_POINTS) -> Curve:
         for line in validated[:: len(validated) // max_points + 1]
         for mean in [line["validation/mean"]]
     ]
-    return Curve(printable(_MAIN_TITLES.get(key, key)), points, latest, validation)
+    per = {"episodes": " per episode", "groups": " per group"}.get(_divisor(key), "")
+    return Curve(printable(_MAIN_TITLES.get(key, key + per)), points, latest, validation)
+
+
+def _divisor(key: str) -> str:
+    return "episodes" if key.startswith(_PER_EPISODE) else "groups" if key == "groups/equal" else ""
+
+
+def _value(line: Mapping[str, Any], key: str) -> float | None:
+    value: float | None = line.get(key, 0 if key.startswith(_COUNT_PREFIXES) else None)
+    return value / total if value and (total := line.get(_divisor(key))) else value
 
 
 def mean_curve(runs: Sequence[MetricLines], key: str) -> Curve:
-    """Build the mean curve of several seeds, over the steps that all of them have reached.
-
-    A mean over fewer runs in its last part would jump where the shortest run ends.
-    """
+    """Build the mean curve of several seeds. At each step, it is the mean of those that have reached it."""
     if len(runs := [lines for lines in runs if lines] or runs[:1]) == 1:
         return curve(runs[0], key)
-    last = min(lines[-1]["step"] for lines in runs)
-    by_step = [{line["step"]: line for line in lines if line["step"] <= last} for lines in runs]
-    default = 0 if key.startswith(_COUNT_PREFIXES) else None
+    by_step = [{line["step"]: line for line in lines} for lines in runs]
 
     def combined(combine: Callable[[list[float]], float]) -> Curve:
         lines = []
         for step in sorted(set().union(*by_step)):
             present = [run[step] for run in by_step if step in run]
             columns = {
-                name: [value for line in present if (value := line.get(name, missing)) is not None]
-                for name, missing in {key: default, "validation/mean": None}.items()
+                name: [value for line in present if (value := _value(line, name)) is not None]
+                for name in (key, "validation/mean")
             }
             lines.append({"step": step} | {name: combine(v) for name, v in columns.items() if v})
         return curve(lines, key)

@@ -10,7 +10,7 @@ from text_env import Entry, Run, TextEnvError, printable
 from text_env.formatting import counted
 
 from .curves import MetricLines
-from .tokens import SEARCHED_LABELS, Block, blocks_of, prompt_of
+from .tokens import Block, blocks_of, prompt_of
 
 ORDERS: dict[str, Callable[[Entry], Any]] = {
     "as played": lambda entry: 0,
@@ -31,18 +31,12 @@ class Reader:
 
     run: Run
 
-    def blocks(self, entry: Entry) -> list[Block]:
+    def blocks(self, entry: Entry, with_tokens: bool = True) -> list[Block]:
         """Load an episode as blocks, separating the prompt lines that it shares with other episodes."""
         episode = self.run.episode(entry)
         prompt = prompt_of(episode)
-        return blocks_of(episode, next((other for other in self._sample_prompts if other != prompt), prompt))
-
-    def shows(self, entry: Entry, text: str) -> bool:
-        """Return whether an episode that mentions `text` has it outside the folded lines of its prompt."""
-        text = text.casefold()
-        if not text or not any(text in prompt.casefold() for prompt in self._sample_prompts):
-            return True
-        return text in "".join(b.text for b in self.blocks(entry) if b.label in SEARCHED_LABELS).casefold()
+        other = next((other for other in self._sample_prompts if other != prompt), prompt)
+        return blocks_of(episode, other, with_tokens)
 
     def pairs(self, baseline: str = "before") -> list[tuple[Entry, Entry]]:
         """Pair each held-out problem's episode in the `baseline` evaluation with its episode after training.
@@ -120,12 +114,11 @@ def row(entry: Entry) -> str:
 
 
 def format_score(entry: Entry) -> str:
-    return (
-        "unscored"
-        if entry.score is None
-        else f"{entry.score:z.3f}"
-        if abs(entry.score) < 1e3
-        else f"{entry.score:.2g}"
+    """It has two or more decimals, so that `reward=` in a filter finds what a list prints."""
+    if entry.score is None:
+        return "unscored"
+    return format(
+        entry.score, "z.3f" if abs(entry.score) < 1e3 else ".2f" if abs(entry.score) < 1e5 else ".2e"
     )
 
 

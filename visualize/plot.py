@@ -43,7 +43,8 @@ def plot(runs: Sequence[Run], suffix: str, keys: Sequence[str] = ()) -> bytes:
             axes = figure.add_subplot(rows, columns, position)
             for group, runs_lines, colour, dash in zip(groups, metrics, cycle(LINES), cycle(_DASHES)):
                 dots = LINES[1] if len(groups) == 1 else colour
-                legend |= _draw(axes, mean_curve(runs_lines, key), group.label, dash, colour, dots)
+                label = "".join([group.label, *(f"; {note}" for note in group.early_ends)])
+                legend |= _draw(axes, mean_curve(runs_lines, key), label, dash, colour, dots)
             if axes.dataLim.y0 == axes.dataLim.y1 == 0:  # Otherwise a count of 0 gets negative ticks.
                 axes.set_ylim(-0.03, 1)
             axes.set_xlabel("step")
@@ -75,5 +76,7 @@ def _draw(axes: Any, series: Curve, label: str, dash: str, colour: str, dots: st
         else:
             axes.fill_between(steps, low, high, color=dots, alpha=0.2, linewidth=0)
         spread = "range of the seeds" if series.band else "95% interval"
-        legend[f"{label}: validation, {spread}"] = axes.plot(steps, mean, "o", color=dots)[0]
+        legend[f"{label}: validation, {spread}"] = axes.plot(
+            steps, mean, "D", color=dots, markerfacecolor="white"
+        )[0]
     return legend

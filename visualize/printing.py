@@ -1,12 +1,14 @@
 """The non-interactive views, which print to standard output for pipes and logs."""
 
 import heapq
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Sequence
 
+from rich.box import SIMPLE_HEAD
 from rich.console import Console, Group
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from text_env import Entry, Run, TextEnvError, printable
@@ -17,6 +19,8 @@ from .chart import chart
 from .curves import curve
 from .listing import ORDERS, Reader
 from .query import NOT_SEARCHED, Filter
+from .ranking import ranking
+from .seeds import seed_groups
 from .tokens import Block
 from .transcript import Transcript
 
@@ -32,7 +36,7 @@ def show(run: Run, flags: Namespace) -> None:
             "--compare, or remove --unfold."
         )
     query = Filter(flags.filter or "")
-    printer = _Printer(run, flags.color_by or "source", not flags.unfold, query.text)
+    printer = _Printer(run, flags.color_by or "source", not flags.unfold, query.pattern)
     step = flags.step or ("last" if flags.episode or (flags.color_by and flags.filter is None) else None)
     if flags.compare is not None:
         if flags.filter is not None or flags.step not in (None, "before", "warm"):
@@ -70,6 +74,7 @@ def show(run: Run, flags: Namespace) -> None:
         if matches and flags.filter:  # A pipe gets only the table.
             print(
                 f"The filter matches {counted(len(matches), 'episode')} in {listing.scope(names)}.",
+                f"Its terms are: {query}.",
                 file=sys.stderr,
             )
         return
@@ -79,17 +84,33 @@ def show(run: Run, flags: Namespace) -> None:
         printer.print(printer.episode(entry, printer.reader.blocks(entry)))
 
 
+def show_ranking(runs: Sequence[Run]) -> None:
+    ranked, console = ranking(seed_groups(runs)), Console(markup=False, emoji=False, highlight=False)
+    table = Table(
+        *(Column(title, overflow="fold") for title in ranked.columns),
+        box=SIMPLE_HEAD,
+        show_edge=False,
+        pad_edge=False,
+        collapse_padding=True,
+    )
+    for cells in ranked.rows:
+        table.add_row(*map(Text, cells))
+    console.print(table, "", *ranked.notes, sep="\n")
+
+
 def _no_match_message(names: list[str], query: Filter, flags: Namespace) -> str:
     sentences = [f"No episode matches in {listing.scope(names)}."]
+    if query.terms:
+        sentences.append(f"The filter's terms are: {query}.")
     if not flags.step and names != ["eval"]:
         sentences.append("Pass --step to search an evaluation.")
-    if query.text and not flags.unfold:
+    if query.texts and not flags.unfold:
         sentences.append(NOT_SEARCHED)
     return " ".join(sentences)
 
 
 class _Printer:
-    def __init__(self, run: Run, mode: str, folded: bool, found: str) -> None:
+    def __init__(self, run: Run, mode: str, folded: bool, found: re.Pattern[str] | None) -> None:
         self.console = Console(markup=False, emoji=False, highlight=False)
         self.run, self.reader = run, Reader(run)
         self.mode, self.folded, self.found = mode, folded, found
@@ -145,5 +166,8 @@ class _Printer:
 
     def episode(self, entry: Entry, blocks: Sequence[Block], beside: Sequence[Block] = ()) -> Group:
         transcript = Transcript(blocks, self.mode, beside, self.found)
-        parts = Text(printable(str(entry)), "bold"), transcript.table(self.folded), transcript.legend()
+        title = Text(
+            f"{printable(str(entry))}{f': reward {listing.format_score(entry)}' * bool(beside)}", "bold"
+        )
+        parts = title, transcript.table(self.folded), transcript.legend()
         return Group(*parts, *filter(None, [transcript.extremes()]))

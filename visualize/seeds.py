@@ -14,12 +14,14 @@ from text_env import Run
 from .listing import run_labels
 
 # These settings say where a run is kept and how it is logged. They do not change what it learns.
-_INCIDENTAL = {
+INCIDENTAL = {
     *("seed", "output_dir", "working_directory", "versions", "device", "num_threads", "report_to"),
     *("max_transcript_mb", "save_steps", "save_minutes", "save_total_limit"),
 }
 # With another value for one of these, a score has another meaning.
 _SCORING = "task", "task_args", "task_hash", "judge_model", "judge_rubric", "judge_weight"
+Scores = list[dict[Any, float]]
+"""For each seed, its score on each problem."""
 
 
 @dataclass(frozen=True)
@@ -38,9 +40,24 @@ class SeedGroup:
         return f"{', '.join(names)} ({count} seeds)"
 
     @cached_property
-    def scores(self) -> list[dict[Any, float]]:
+    def scores(self) -> Scores:
         """For each finished run that was evaluated, its held-out score on each problem."""
-        return [_scores(run) for run in self.runs if run.finished and "after" in run.names]
+        return [problem_scores(run, "after") for run in self.runs if run.finished and "after" in run.names]
+
+    @cached_property
+    def steps(self) -> list[int]:
+        return [lines[-1]["step"] if (lines := run.metrics) else 0 for run in self.runs]
+
+    @property
+    def early_ends(self) -> list[str]:
+        """Name the seeds that the later part of the group's curves lacks."""
+        pairs = zip(self.run_labels, self.steps, strict=True)
+        return [f"{label} ends at step {step:,}" for label, step in pairs if step < max(self.steps)]
+
+    @property
+    def scoring(self) -> list[Any]:
+        config = self.runs[0].config
+        return [config.get(key) or None for key in _SCORING]
 
 
 def seed_groups(runs: Sequence[Run]) -> list[SeedGroup]:
@@ -48,7 +65,7 @@ def seed_groups(runs: Sequence[Run]) -> list[SeedGroup]:
     groups: list[tuple[dict[str, Any], set[Any], SeedGroup]] = []
     for run, label in zip(runs, run_labels(runs), strict=True):
         config = run.config
-        settings = {key: value for key, value in config.items() if key not in _INCIDENTAL}
+        settings = {key: value for key, value in config.items() if key not in INCIDENTAL}
         match = next((g for g in groups if g[0] == settings and config.get("seed") not in g[1]), None)
         if match is None:
             groups.append(match := (settings, set(), SeedGroup([], [])))
@@ -77,7 +94,8 @@ def difference(
     both give another result, so we add their variances, with Welch's degrees of freedom. That counts the
     noise of single episodes twice, which makes the interval somewhat too wide.
 
-    For a mix, `tasks` has the task of each column. The tasks get equal shares, as in a run's own score.
+    With one row, only the problems count. For a mix, `tasks` has the task of each column. The tasks get equal
+    shares, as in a run's own score.
     """
     from scipy.special import stdtrit
 
@@ -92,7 +110,7 @@ def difference(
 
     by_problem = [fmean(b) - fmean(a) for a, b in zip(_columns(first), _columns(second), strict=True)]
     gains = by_task(by_problem)
-    samples = [list(map(score, first)), list(map(score, second))]
+    samples = [list(map(score, rows)) for rows in (first, second) if len(rows) > 1]
     samples += [[gain / len(gains) for gain in part] for part in gains]
     parts = [(variance(sample) / len(sample), len(sample) - 1) for sample in samples]
     total, size = sum(part for part, _ in parts), max(abs(x) for row in first + second for x in row)
@@ -104,21 +122,26 @@ def difference(
     return score(by_problem), float(stdtrit(freedom, 0.975)) * math.sqrt(total)
 
 
+def paired_difference(first: Scores, second: Scores) -> tuple[float, float, int] | None:
+    """Return `difference` over the problems that all seeds share, and their number, if it suffices."""
+    every = first + second
+    shared = [problem for problem in every[0] if all(problem in scores for scores in every)]
+    counts = Counter(members := [task for task, _ in shared])
+    if not shared or any(counts[task] < 2 for scores in every for task, _ in scores):
+        return None
+    tables = [[[scores[problem] for problem in shared] for scores in seeds] for seeds in (first, second)]
+    return *difference(tables[0], tables[1], members), len(shared)
+
+
 def _describe(first: SeedGroup, second: SeedGroup) -> str:
     if min(len(first.scores), len(second.scores)) < 2:
         return "each group needs two finished runs with a held-out evaluation."
-    every = first.scores + second.scores
-    shared = [problem for problem in every[0] if all(problem in scores for scores in every)]
-    tasks = [[g.runs[0].config.get(key) for key in _SCORING] for g in (first, second)]
-    members = [task for task, _ in shared]
-    counts = Counter(members)
-    if not shared or tasks[0] != tasks[1] or any(counts[task] < 2 for scores in every for task, _ in scores):
+    if first.scoring != second.scoring or not (paired := paired_difference(first.scores, second.scores)):
         return "they cannot be compared, because their tasks, judges or held-out problems differ."
-    tables = [[[scores[problem] for problem in shared] for scores in g.scores] for g in (first, second)]
-    mean, half = difference(tables[0], tables[1], members)
+    mean, half, problems = paired
     return (
         f"{mean:+z.3f} in held-out score (95% interval {mean - half:+z.3f} to {mean + half:+z.3f}), over "
-        f"{len(second.scores)} and {len(first.scores)} seeds and {len(shared)} problems."
+        f"{len(second.scores)} and {len(first.scores)} seeds and {problems} problems."
         + " The interval includes 0, so these runs do not show a difference."
         * (abs(mean) <= half)
     )
@@ -128,10 +151,10 @@ def _columns(rows: list[list[float]]) -> list[tuple[float, ...]]:
     return list(zip(*rows, strict=True))
 
 
-def _scores(run: Run) -> dict[Any, float]:
+def problem_scores(run: Run, name: str) -> dict[Any, float]:
     """Copies of a problem count once. Each key is a pair, which begins with the problem's task."""
     scores = defaultdict(list)
-    for entry in run.entries("after"):
+    for entry in run.entries(name):
         if entry.problem and entry.score is not None:
             scores[entry.problem.key].append(entry.score)
     return {problem: fmean(values) for problem, values in scores.items()}

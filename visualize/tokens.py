@@ -10,8 +10,8 @@ from .colours import MODES
 
 # When several tokens form one character, these numbers are summed. The others are averaged.
 _SUMMED = "logprob", "kl", "teacher"
-SEARCHED_LABELS = "prompt", "model", "tool", "forced", "character", "note"
-"""A search looks in the `text` of the blocks with these labels."""
+SPOKEN_LABELS = "prompt", "model", "tool", "forced"
+"""The labels of the blocks that the model read or wrote. The others are annotations."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Block:
     """The prompt lines that come before `text` and that other prompts also start with. Views fold them."""
 
 
-def blocks_of(episode: Episode, other_prompt: str = "") -> list[Block]:
+def blocks_of(episode: Episode, other_prompt: str = "", with_tokens: bool = True) -> list[Block]:
     """Convert an episode to blocks, in reading order.
 
     `other_prompt` is the prompt of a different problem. The lines that both prompts start with go into
@@ -56,7 +56,7 @@ def blocks_of(episode: Episode, other_prompt: str = "") -> list[Block]:
             if segment.source == "prompt":
                 blocks.append(_prompt_block(segment, [other_prompt, prompt_of(episode) if context else ""]))
             else:
-                tokens = list(_tokens(segment)) if segment.source == "model" else []
+                tokens = list(_tokens(segment)) if segment.source == "model" and with_tokens else []
                 blocks.append(Block(segment.source, printable(segment.text), tokens))
             blocks += _replies(episode, turns.get((context, index), -1))
             if (turn := turns.get((context, index - 1))) is not None:  # after the turn's tool results

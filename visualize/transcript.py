@@ -13,22 +13,26 @@ from rich.table import Table
 from rich.text import Text
 
 from .colours import MODES, SOURCES, shade
-from .tokens import SEARCHED_LABELS, Block, Token
+from .tokens import Block, Token
 
-_FOUND = "bold reverse"
+_FOUND = Style(bold=True, reverse=True, meta={"found": True})
 
 
 class Transcript:
     """An episode's transcript and its legend, coloured by one of `MODES`.
 
     `beside` is the episode that this one is compared with. The two share one colour scale. `found` is the
-    text of a search, which is highlighted.
+    pattern of a search, whose matches are highlighted.
     """
 
     def __init__(
-        self, blocks: Sequence[Block], mode: str, beside: Sequence[Block] = (), found: str = ""
+        self,
+        blocks: Sequence[Block],
+        mode: str,
+        beside: Sequence[Block] = (),
+        found: re.Pattern[str] | None = None,
     ) -> None:
-        self.blocks, self.mode, self._found = blocks, mode, found
+        self.blocks, self.mode, self.found = blocks, mode, found
         self.tokens = [token for block in blocks for token in block.tokens]
         self._numbers = [token.numbers[mode] for token in self.tokens if mode in token.numbers]
         self._scale = MODES[mode].scale(t.numbers.get(mode) for b in (*blocks, *beside) for t in b.tokens)
@@ -60,9 +64,8 @@ class Transcript:
             if not block.tokens:
                 text.append(block.text.strip("\n"), self._style(block.label))
             text.remove_suffix("\n")
-            if self._found and block.label in SEARCHED_LABELS:
-                for match in re.compile(re.escape(self._found), re.IGNORECASE).finditer(text.plain, start):
-                    text.stylize(_FOUND, *match.span())
+            for match in self.found.finditer(text.plain, start) if self.found else ():
+                text.stylize(_FOUND, *match.span())
             if numbers := [token.numbers[self.mode] for token in block.tokens if self.mode in token.numbers]:
                 text.append(f" {fmean(numbers):+z.2f}", "italic")
             table.add_row(label, text)

@@ -32,10 +32,18 @@ def description(run: Run) -> str:
     config = run.shareable_config
     options = "".join(f" {key}={value}" for key, value in (config.get("task_args") or {}).items())
     task, model = (
-        re.split(r"[/\\]", str(config.get(key) or "?"))[-1] for key in ("task", "model_name_or_path")
+        re.split(r"[/\\]", str(config.get("task")))[-1],
+        model_name(config.get("model_name_or_path")),
     )
     parts = [f"{task if config.get('task') else 'A task'}{options}", model]
     return printable(", ".join(parts + [str(config.get("algorithm")).upper()] * ("algorithm" in config)))
+
+
+def model_name(model: Any) -> str:
+    """Return a model's name without its folder or its owner. A run's model is named after that run."""
+    parts = re.split(r"[/\\]+", str(model or "?").rstrip("/\\"))
+    length = 3 if parts[-2:-1] == ["checkpoints"] else 2 if parts[-1] in ("final", "base", "start") else 1
+    return "/".join(parts[-length:])
 
 
 def progress(run: Run, steps: int) -> str:

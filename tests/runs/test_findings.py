@@ -208,3 +208,28 @@ def test_a_validation_without_stored_episodes_gives_a_finding_without_examples(t
     for step, mean in (1, 0.9), (2, 0.1):
         stored.add_step(run, step, **validation(mean))
     assert [(finding.kind, finding.examples) for finding in run.findings()] == [("validation_falls", [])]
+
+
+def test_a_collapse_is_traced_to_its_update_in_place_of_its_symptoms(tmp_path):
+    def metrics(step):
+        broken = {"reward/mean": 0, "reward/std": 0, "entropy": 0.001} if step > 8 else {}
+        return broken | {"kl/step": 2.96 if step == 8 else 0.01}
+
+    (finding,) = found(tmp_path, metrics, episode(0, 1, "max_turns"))
+    assert finding.text.startswith("The update of step 8 moved the policy by a KL of 2.96")
+    assert "the equal rewards, the low entropy, the episodes that are cut off" in finding.text
+    assert finding.examples[0].label == "9"
+
+
+def test_a_large_update_that_did_no_harm_is_no_finding(tmp_path):
+    assert found(tmp_path, lambda step: {"kl/step": 2.96 if step == 8 else 0.01}) == []
+
+
+def test_a_run_is_not_advised_to_try_what_it_had(tmp_path):
+    def flat(step):
+        return {"reward/mean": 0, "reward/std": 0, "entropy": 0.5**step}
+
+    findings = found(tmp_path, flat, warm_start="expert", kl_coef=0.1, tools=["add", "unused"])
+    text = " ".join(finding.text for finding in findings)
+    assert ("--warm_start" in text, "add a KL penalty" in text) == (False, False)
+    assert (text.count("better demonstrations"), "raise --kl_coef" in text) == (2, True)

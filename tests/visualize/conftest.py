@@ -6,6 +6,16 @@ from playwright.sync_api import sync_playwright
 from tests import stored
 from text_env_visualize.page.report import report
 
+# An element is in view if the window shows its centre, and nothing is drawn over it.
+IS_IN_VIEW = """element => {
+  const { x, y, width, height } = element.getClientRects()[0];
+  return element.contains(document.elementFromPoint(x + width / 2, y + height / 2));
+}"""
+
+
+def in_view(page, selector):
+    return page.locator(selector).first.evaluate(IS_IN_VIEW)
+
 
 @pytest.fixture
 def run(tmp_path):
@@ -18,7 +28,7 @@ def chromium():
     if not (program := next(programs, None)):
         pytest.skip("Chromium is not installed")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program).new_context(offline=True)
+        yield playwright.chromium.launch(executable_path=program).new_context(offline=True, has_touch=True)
 
 
 @pytest.fixture

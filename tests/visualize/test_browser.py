@@ -4,6 +4,7 @@ import functools
 import pytest
 
 from tests import stored
+from tests.visualize import filter_cases
 from text_env_visualize.browser.app import Browser
 
 pytestmark = pytest.mark.long
@@ -80,7 +81,9 @@ async def test_keys_switch_the_colouring_and_the_cursor_shows_a_tokens_numbers(r
     async with browse(run, (120, 30)) as pilot:
         assert "Only model tokens are trained" in await screen(pilot, "2", "enter")
         for key, legend in zip(
-            "avlkc", ["pushed up", "expects more", "unlikely", "more likely", "source:"], strict=True
+            "avlkdc",
+            ["pushed up", "expects more", "unlikely", "more likely", "teacher:", "source:"],
+            strict=True,
         ):
             assert legend in await screen(pilot, key)
         assert '" add"  advantage -0.750  value +0.200  logprob -2.000 (14%)' in await screen(pilot, "right")
@@ -145,3 +148,24 @@ async def test_the_browser_updates_during_training_and_opens_a_findings_example(
         shown = await screen(pilot, "4")
         assert all(text in shown for text in ("step 1 of 20", "Findings (1)", "were cut off"))
         assert "--step 1 --episode 3" in await screen(pilot, "down", "down", "enter")
+
+
+@async_test
+async def test_the_charts_readout_follows_the_arrow_keys_and_the_pointer(run):
+    async with browse(run) as pilot:
+        assert "reward  0.24 at step 2" in await screen(pilot, "left")
+        await pilot.hover("#chosen", (2, 3))
+        assert "reward  0.22 at step 1" in await screen(pilot)
+
+
+@async_test
+async def test_a_transcript_scrolls_to_the_first_match(tmp_path):
+    async with browse(filter_cases.run_in(tmp_path / "run")) as pilot:
+        assert "A needle." in await screen(pilot, "2", "slash", *"needle", "enter")
+
+
+@async_test
+async def test_a_comparison_has_the_rewards_in_its_titles(run):
+    async with browse(run) as pilot:
+        shown = await screen(pilot, "3")
+        assert ("before: reward 0.000" in shown, "after: reward 1.000" in shown) == (True, True)

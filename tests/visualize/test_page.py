@@ -4,9 +4,7 @@ import pytest
 
 from tests import stored
 from text_env_visualize import colours
-from text_env_visualize.listing import Reader
 from text_env_visualize.page.report import report
-from text_env_visualize.query import Filter
 
 pytestmark = pytest.mark.long
 
@@ -49,11 +47,11 @@ def test_one_step_is_too_little_to_judge_and_its_numbers_read_well(page_of, tmp_
     assert page.locator("figure:has-text('tool errors') .value").all_text_contents() == ["0", "1"]
 
 
-def test_several_runs_are_named_in_the_tooltips_and_the_transcript(page_of, run, tmp_path):
+def test_several_runs_are_named_in_the_readout_and_the_transcript(page_of, run, tmp_path):
     page = page_of(run, stored.finished(tmp_path / "other"))
     lines = page.locator("#curves svg").first.locator("polyline").all()
     assert [line.get_attribute("stroke") for line in lines] == colours.LINES[:2]
-    assert "other, step 3: validation 0.5 (0.3 to 0.7)" in page.locator("#curves").text_content()
+    assert "other: 0.26, ◇ 0.5 (0.3 to 0.7)" in page.locator("#curves").text_content()
     page.select_option("#run", "1")
     assert page.inner_text("article h3").startswith("other: episode 1")
 
@@ -75,31 +73,6 @@ def test_the_table_is_sorted_and_filtered_and_markup_is_shown_as_plain_text(page
     assert "Rule two." in page.inner_text("#transcripts")
 
 
-def test_the_page_and_the_terminal_agree_on_every_query(page_of, run):
-    page = page_of(run)
-    counts = {
-        "reward<0.5 error:any": 1,
-        "reward >= 1": 8,
-        "reward=0.5": 2,
-        "end:max": 1,
-        "error:exc tool:add": 1,
-        "tool:ad": 0,
-        "rule two": 0,  # This is in the folded lines.
-        "QUESTION 3": 5,
-        "reward>0 because of found.": 1,
-        "add🦜4</think>": 13,
-        "[/bold] [": 1,
-        "ended": 0,
-        "judge": 16,
-    }
-    for query, count in counts.items():
-        page.fill("#query", query)
-        expected = {(e.label, str(e.number)) for e in Filter(query).entries(Reader(run), run.names)}
-        assert ({tuple(row[:2]) for row in rows(page)}, len(expected)) == (expected, count), query
-    page.fill("#query", "reward<x")
-    assert "must be followed by a number" in page.inner_text("#count")
-
-
 def test_a_search_gives_its_count_and_scope_and_highlights_across_tokens(page_of, run):
     page = page_of(run)
     page.get_by_label("Only with tool errors").check()
@@ -109,7 +82,7 @@ def test_a_search_gives_its_count_and_scope_and_highlights_across_tokens(page_of
     assert page.inner_text("#count") == "None of 4 episodes in step 3 match."
     assert not page.is_visible("#reader")
     page.get_by_role("button", name="Look in all episodes").click()
-    page.fill("#query", "LL AD")
+    page.fill("#query", "'LL AD'")
     assert page.locator("mark").all_text_contents() == ["ll", " ad"]
 
 
@@ -170,7 +143,7 @@ def test_a_full_report_keeps_the_extremes_first_and_names_what_it_lacks(page_of,
     page.select_option("#scope", label="step 7 (2 of 5)")
     assert page.inner_text("#count") == "2 episodes in step 7. The report lacks 3 other episodes."
 
-    page = page_of(run, episode_bytes=8_000)
+    page = page_of(run, episode_bytes=8_400)
     page.click("#coverage summary")
     assert "Missing: steps 1 to 5, 7 to 13, 15 to 21, 23 to 29." in page.inner_text("#coverage")
     page.select_option("#scope", label="step 7 (missing)")
@@ -213,6 +186,6 @@ def test_seeds_share_a_curve_with_a_band_and_groups_are_compared(page_of, tmp_pa
     page = page_of(*stored.seeds(tmp_path, "ppo", 0.2, 0.3), *stored.seeds(tmp_path, "grpo", 0.8, 0.9, 0.85))
     chart = page.locator("#curves svg").first
     assert (chart.locator("polyline").count(), chart.locator(".band").count()) == (2, 2)
-    assert "step 3: 0.25" in chart.text_content()
+    assert "(2 seeds): 0.25 (0.2 to 0.3)" in page.locator(".readout").first.text_content()
     assert "+0.600 in held-out score (95% interval" in page.inner_text("#comparisons")
     assert page.locator("#run option").count() == 5

@@ -3,16 +3,12 @@
 import pytest
 
 from tests import chat, stored, tiny
+from tests.visualize.conftest import IS_IN_VIEW, in_view
 from text_env import Run, Task, evaluate, train
 from text_env.runs.entries import step_name
 from text_env_visualize.page.report import report
 
 pytestmark = [pytest.mark.parametrize("width", [390, 900, 1280]), pytest.mark.long]
-# An element is in view if the window shows its centre, and nothing is drawn over it.
-IS_IN_VIEW = """element => {
-  const { x, y, width, height } = element.getClientRects()[0];
-  return element.contains(document.elementFromPoint(x + width / 2, y + height / 2));
-}"""
 
 
 def grpo(folder):
@@ -75,10 +71,6 @@ def page(open_file, report_of, width):
     return open_file(report_of(thousand_steps), width=width)
 
 
-def in_view(page, selector):
-    return page.locator(selector).first.evaluate(IS_IN_VIEW)
-
-
 def focus(page):
     return page.evaluate("document.activeElement.id || document.activeElement.textContent")
 
@@ -89,7 +81,7 @@ def focus(page):
         (grpo, ["GRPO", "on 8 held-out problems"]),
         (forced_tokens, ["1 step,", "forced\n</think>"]),
         (evaluation, ["an evaluation", "(95% interval", "on 4 problems of the test split"]),
-        (thousand_steps, ["1,000 steps", "of the 4,048 episodes", "dots are validation scores"]),
+        (thousand_steps, ["1,000 steps", "of the 4,048 episodes", "◇ is a validation score"]),
     ],
 )
 def test_each_kind_of_report_fits_the_window_and_nothing_covers_its_transcript(
@@ -147,12 +139,12 @@ def test_the_keyboard_keeps_its_place(page):
 
 def test_a_chart_is_added_only_on_request_and_can_be_removed(page):
     count = page.locator("figure").count()
-    page.press("#metric", "ArrowDown")
+    page.select_option("#metric", "replay_gap")
     assert page.locator("figure").count() == count
     page.click("text=Add chart")
     assert page.locator("figure h3").last.inner_text().startswith("replay_gap")
     page.get_by_role("button", name="Remove replay_gap").click()
-    assert (page.locator("figure").count(), focus(page)) == (count, "metric")
+    assert (page.locator("figure").count(), page.locator("figure svg:focus").count()) == (count, 1)
 
 
 def test_the_key_stays_beside_the_last_chart(page_of, run, tmp_path, width):

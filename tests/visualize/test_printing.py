@@ -58,11 +58,14 @@ def test_an_evaluation_opens_with_its_score_and_lists_its_episodes(view, tmp_pat
 
 def test_a_search_skips_folded_lines_and_says_where_it_looked(run, view, capsys):
     shown = view(run.path, "--step", 2, "--filter", "rule two")
-    assert "No episode matches in step 2. The folded lines of the prompts are not searched." in shown
+    assert "No episode matches in step 2. The filter's terms are: “rule”, “two”. The folded lines" in shown
     assert "Rule two." in view(run.path, "--worst", "--filter", "rule two", "--unfold")
     assert len(view(run.path, "--step", 2, "--filter", "question").splitlines()) == 4
     main(["view", str(run.path), "--filter", "reward<0"])
-    assert capsys.readouterr().err == "The filter matches 1 episode in all 3 training steps.\n"
+    assert (
+        capsys.readouterr().err
+        == "The filter matches 1 episode in all 3 training steps. Its terms are: reward<0.\n"
+    )
 
 
 def test_a_step_that_is_stored_in_part_says_so(run, capsys):
@@ -91,7 +94,7 @@ def test_a_tiny_fall_does_not_look_like_zero(view, tmp_path):
 def test_a_search_is_highlighted(run, view, monkeypatch):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm-256color")
-    assert re.search(r"\x1b\[1;(2;)?7mQuestion 21", view(run.path, "--best", "--filter", "QUESTION 21"))
+    assert re.search(r"\x1b\[1;(2;)?7mQuestion 21", view(run.path, "--best", "--filter", '"QUESTION 21"'))
 
 
 def test_compared_episodes_share_a_colour_scale(view, tmp_path):

@@ -19,15 +19,15 @@ def test_runs_are_grouped_if_they_differ_only_in_their_seed(tmp_path):
     assert [group.label for group in seed_groups(runs)] == ["a, c (2 seeds)", "b", "d"]
 
 
-def test_the_mean_and_its_band_cover_the_steps_that_every_seed_reached():
+def test_the_mean_and_its_band_go_on_after_a_seed_has_stopped():
     def lines(*rewards):
         return [
             {"step": step, "reward/mean": r, "validation/mean": 2 * r} for step, r in enumerate(rewards, 1)
         ]
 
     curve = mean_curve([lines(0, 4, 9), lines(2, 2), []], "reward/mean")
-    assert (curve.points, curve.band) == ([(1, 1), (2, 3)], [(1, 0, 2), (2, 2, 4)])
-    assert curve.validation == [(1, 2, 0, 4), (2, 6, 4, 8)]
+    assert (curve.points, curve.band) == ([(1, 1), (2, 3), (3, 9)], [(1, 0, 2), (2, 2, 4), (3, 9, 9)])
+    assert curve.validation == [(1, 2, 0, 4), (2, 6, 4, 8), (3, 18, 18, 18)]
 
 
 def test_the_interval_is_welchs_if_the_problems_agree():

@@ -6,7 +6,6 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import chain
 from typing import Any
 
 from ..records.episode import Problem
@@ -84,16 +83,6 @@ def _parse_without_tokens(line: bytes) -> Any:
             if (record := json.loads(line[:cut] + b"}")).keys() >= {"problem", "score", "end", "turns"}:
                 return record
     return json.loads(line)
-
-
-def mentions(line: bytes, text: str) -> bool:
-    """Return whether a record's transcript or notes contain `text`, ignoring case."""
-    text = text.casefold()
-    if text.isascii() and json.dumps(text)[1:-1].encode() not in line.lower():
-        return False
-    record = json.loads(line)
-    texts = ["".join(segment["text"] for segment in context["segments"]) for context in record["contexts"]]
-    return any(text in part.casefold() for part in [*texts, *chain(*record.get("notes", {}).items())])
 
 
 @lru_cache(4096)

@@ -2,101 +2,39 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain, islice
-from statistics import fmean, variance
-from typing import Any, Protocol
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from typing import Any
 
-from ..config.groups import CUSTOM
 from ..formatting import counted
 from . import replay_gap
-from .entries import Entry, step_name, step_of
-from .gains import Gain
+from .entries import step_of
+from .evidence import (
+    MIN_SPAN,
+    PHASE,
+    Evidence,
+    Finding,
+    RunReader,
+    mean_of,
+    mean_reward,
+    numbers_of,
+    significant_change,
+)
 
-Lines = Sequence[Mapping[str, Any]]
 _CUT_OFF = {"max_new_tokens": "--max_new_tokens", "max_turns": "--max_turns", "max_length": "--max_length"}
-_PHASE = "curriculum/phase"
 _MANY_TURNS, _LEAST_EXPLAINED = 4, 0.05
-_MIN_SPAN = 3  # steps
-_EPISODES_READ = 256  # The maximum for one span of steps.
-
-
-@dataclass(frozen=True)
-class Finding:
-    kind: str
-    text: str
-    examples: list[Entry]
-    baseline: str = "before"
-    """The evaluation that a held-out example should be compared with."""
-
-
-class RunReader(Protocol):
-    """The part of `Run` that the checks read."""
-
-    @property
-    def config(self) -> dict[str, Any]: ...
-    @property
-    def metrics(self) -> list[dict[str, Any]]: ...
-    @property
-    def names(self) -> list[str]: ...
-    def entries(self, name: str) -> list[Entry]: ...
-    def gains(self) -> list[Gain]: ...
-
-
-class Evidence:
-    """The metrics and episodes of a run that the checks use. A line holds the metrics of one step."""
-
-    def __init__(self, run: RunReader) -> None:
-        self.run = run
-        self.config = run.config
-        lines = run.metrics
-        self.steps = {line["step"] for line in lines}
-        # A curriculum's phases differ in their rewards, so only the last phase is checked.
-        self.lines: Lines = [line for line in lines if line.get(_PHASE) == lines[-1].get(_PHASE)]
-        span = min(max(len(self.lines) // 5, _MIN_SPAN), 50)
-        self.early, self.late = self.lines[:span], self.lines[-span:]
-        first, last = (self.late[index]["step"] if self.late else 0 for index in (0, -1))
-        self.late_steps = f"step {last}" if first == last else f"steps {first} to {last}"
-
-    @cached_property
-    def recent(self) -> list[Entry]:
-        return self.entries(self.late[::-1])
-
-    @property
-    def is_sampled(self) -> bool:
-        """Whether late steps stored only a few episodes. They include the worst, so they mislead."""
-        return bool(_numbers(self.late, "episodes/stored"))
-
-    def count(self, metric: str, where: Callable[[Entry], bool]) -> int:
-        """Count recent episodes: those that `where` selects, or by `metric` if not all are stored."""
-        return round(sum(_numbers(self.late, metric))) if self.is_sampled else sum(map(where, self.recent))
-
-    @property
-    def learns_without_rewards(self) -> bool:
-        """Whether a teacher, or the user's own algorithm, gave a gradient."""
-        has_own_signal = self.config.get("teacher_model") or str(self.config.get("algorithm")).startswith(
-            CUSTOM
-        )
-        return bool(has_own_signal) and any(_numbers(self.late, "grad_norm"))
-
-    @cached_property
-    def early_best(self) -> float:
-        return max(
-            (entry.score for entry in self.entries(self.early) if entry.score is not None), default=math.nan
-        )
-
-    def entries(self, lines: Lines, kind: str = "step") -> list[Entry]:
-        names = (name for line in lines if (name := step_name(line["step"], kind)) in self._names)
-        return list(islice(chain.from_iterable(map(self.run.entries, names)), _EPISODES_READ))
-
-    @cached_property
-    def _names(self) -> set[str]:
-        return set(self.run.names)
-
-    def finding(self, kind: str, text: str, where: Callable[[Entry], object] = bool) -> Finding:
-        return Finding(kind, text, list(islice(filter(where, self.recent), 3)))
+_LARGE_KL = 0.5  # nats per token. A healthy update stays below a tenth of this.
+# These findings may follow from one large update. Those without words would only repeat what is said of it.
+_SYMPTOMS = {
+    **dict.fromkeys(("reward_falls", "kl_runaway"), ""),
+    **dict.fromkeys(("held_out_falls", "no_gain", "validation_falls"), "the held-out scores"),
+    **dict.fromkeys(("equal_rewards", "equal_groups"), "the equal rewards"),
+    "entropy_collapse": "the low entropy",
+    "critic_explains_nothing": "the useless critic",
+    "cut_off": "the episodes that are cut off",
+    "tool_fails": "the failed calls",
+    "tool_unused": "the unused tools",
+}
 
 
 def find(run: RunReader) -> list[Finding]:
@@ -113,14 +51,40 @@ def find(run: RunReader) -> list[Finding]:
     )
     checks = *learning_checks, _missing_steps, _replay_gap, _dropped_work, _cut_off, _tool_problems
     in_steps = [finding for check in checks for finding in check(evidence)] if evidence.lines else []
-    return [*_missing_gains(run), *in_steps]
+    found = [*_missing_gains(run), *in_steps]
+    return _with_cause(evidence, found) if evidence.lines else found
+
+
+def _with_cause(evidence: Evidence, found: list[Finding]) -> list[Finding]:
+    """If the run never recovered from one large update, report that update in place of its symptoms."""
+    lines = evidence.lines
+    index = next((i for i, line in enumerate(lines[:-1]) if (line.get("kl/step") or 0) > _LARGE_KL), None)
+    if index is None:
+        return found
+    # A step's episodes are played before its update.
+    before, after = lines[: index + 1][-MIN_SPAN:], lines[index + 1 :][-len(evidence.late) :]
+    fall = mean_reward(before) - mean_reward(after)
+    failed_before = 2 * mean_of(before, "tool/errors") > mean_of(before, "tool/calls")
+    symptoms = _SYMPTOMS.keys() - ({"tool_fails"} if failed_before else set())
+    seen = list(dict.fromkeys(_SYMPTOMS[finding.kind] for finding in found if finding.kind in symptoms))
+    if not (fall > mean_of(before, "reward/std") / 2 or (fall >= 0 and any(seen))):
+        return found
+    text = (
+        f"The update of step {lines[index]['step']} moved the policy by a KL of "
+        f"{lines[index]['kl/step']:.3g} nats per token, and the run did not recover. The reward was "
+        f"{mean_reward(before):.3g} before it, and is {mean_reward(after):.3g} now. "
+    )
+    text += f"That probably also explains {', '.join(filter(None, seen))}. " * any(seen)
+    advice = "Lower --learning_rate" + " or --ppo_epochs" * (evidence.config.get("ppo_epochs", 1) > 1)
+    cause = Finding("collapse", f"{text}{advice}.", evidence.entries(lines[index + 1 : index + 2])[:3])
+    return [cause, *(finding for finding in found if finding.kind not in symptoms)]
 
 
 def unchecked(run: RunReader) -> str | None:
     lines, reasons = Evidence(run).lines, []
-    if len(lines) < 2 * _MIN_SPAN:
-        where = "its last phase has" if lines and lines[-1].get(_PHASE) else "it has"
-        reasons.append(f"a trend needs {2 * _MIN_SPAN} steps, and {where} {len(lines)}")
+    if len(lines) < 2 * MIN_SPAN:
+        where = "its last phase has" if lines and lines[-1].get(PHASE) else "it has"
+        reasons.append(f"a trend needs {2 * MIN_SPAN} steps, and {where} {len(lines)}")
     if not any(gain.interval for gain in run.gains()):
         reasons.append(
             "a gain needs two or more held-out problems that are the same before and after training"
@@ -165,7 +129,7 @@ def _equal_rewards(evidence: Evidence) -> Iterator[Finding]:
     ]
     if not scored or evidence.learns_without_rewards:
         return
-    mean = _mean(scored, "reward/mean")
+    mean = mean_of(scored, "reward/mean")
     flat = all(
         line.get("reward/std") == 0 or line.get("groups/equal", 0) == line.get("groups") for line in scored
     )
@@ -173,26 +137,26 @@ def _equal_rewards(evidence: Evidence) -> Iterator[Finding]:
         # PPO also compares steps with each other. With a discount, it prefers a reward that comes sooner.
         flat &= all(math.isclose(line["reward/mean"], mean) for line in scored)
         flat &= not mean or (evidence.config.get("turn_gamma") or evidence.config.get("gamma", 1)) == 1
-    if flat and (mean <= _mean(evidence.lines[:1], "reward/mean") or mean < evidence.early_best):
+    if flat and (mean <= mean_of(evidence.lines[:1], "reward/mean") or mean < evidence.early_best):
         within = "Within each group, all" if "groups" in scored[0] else "All"
         yield evidence.finding(
             "equal_rewards",
             f"{within} rewards were equal in {evidence.late_steps} (mean {mean:.3g}), so there was nothing "
-            "to learn from. If the model always fails, try --warm_start or a worked example in the prompt. "
-            "If it always succeeds, use harder problems.",
+            f"to learn from. If the model always fails, try {evidence.warm_start_advice}, or a worked "
+            "example in the prompt. If it always succeeds, use harder problems.",
         )
 
 
 def _equal_groups(evidence: Evidence) -> Iterator[Finding]:
     """Report equal groups while rewards still differ between problems, so some may be unsolved."""
-    share = _mean(evidence.late, "groups/equal") / _mean(evidence.late, "groups")
+    share = mean_of(evidence.late, "groups/equal") / mean_of(evidence.late, "groups")
     problems_differ = all(line.get("reward/std") for line in evidence.late)
     if 0.85 < share < 1 and problems_differ and not evidence.learns_without_rewards:
         yield evidence.finding(
             "equal_groups",
             f"In {evidence.late_steps}, {share:.0%} of the groups had equal rewards, so the model learnt "
             "little. If a higher reward is possible, the model has stopped exploring. Lower --learning_rate, "
-            "or add a KL penalty with --kl_coef.",
+            f"or {evidence.kl_advice}.",
         )
 
 
@@ -201,13 +165,13 @@ def _falling_reward(evidence: Evidence) -> Iterator[Finding]:
     spans = [
         evidence.lines[start : start + size] for start in range(0, len(evidence.lines) - 2 * size + 1, size)
     ]
-    peak = max((span for span in spans if _numbers(span, "reward/mean")), key=_reward, default=[])
+    peak = max((span for span in spans if numbers_of(span, "reward/mean")), key=mean_reward, default=[])
     # The fall must exceed the rewards' standard deviation, because the best of many spans is biased upwards.
-    if _significant_change(peak, evidence.late, "reward/mean") < -_mean(peak, "reward/std"):
+    if significant_change(peak, evidence.late, "reward/mean") < -mean_of(peak, "reward/std"):
         yield evidence.finding(
             "reward_falls",
-            f"The reward fell from {_reward(peak):.3g} around step {peak[size // 2]['step']} to "
-            f"{_reward(evidence.late):.3g} in {evidence.late_steps}. Try a lower --learning_rate.",
+            f"The reward fell from {mean_reward(peak):.3g} around step {peak[size // 2]['step']} to "
+            f"{mean_reward(evidence.late):.3g} in {evidence.late_steps}. Try a lower --learning_rate.",
         )
 
 
@@ -218,31 +182,33 @@ def _dropped_work(evidence: Evidence) -> Iterator[Finding]:
         yield evidence.finding(
             "unscored", f"{text} Each one records the reason.", lambda entry: entry.score is None
         )
-    if skipped := sum(_numbers(evidence.late, "skipped_updates")):
+    if skipped := sum(numbers_of(evidence.late, "skipped_updates")):
         text = f"Non-finite gradients cost {counted(round(skipped), 'update')} in {evidence.late_steps}."
         yield evidence.finding("skipped_updates", f"{text} Try a lower --learning_rate.")
 
 
 def _entropy_collapse(evidence: Evidence) -> Iterator[Finding]:
     """Report a fall in entropy only if the reward is still low. Entropy also falls as a task is mastered."""
-    before, now = _mean(evidence.early, "entropy"), _mean(evidence.late, "entropy")
+    before, now = mean_of(evidence.early, "entropy"), mean_of(evidence.late, "entropy")
     if now < before / 10:
-        start, reward, best = _reward(evidence.early), _reward(evidence.late), evidence.early_best
+        start, reward, best = mean_reward(evidence.early), mean_reward(evidence.late), evidence.early_best
         if reward < (start + best) / 2:
             yield evidence.finding(
                 "entropy_collapse",
                 f"Entropy fell from {before:.3g} to {now:.3g} nats per token, so the model has stopped "
                 f"exploring. Its reward is {reward:.3g}, although early episodes reached {best:.3g}. Lower "
-                "--learning_rate, or add a KL penalty with --kl_coef.",
+                f"--learning_rate, or {evidence.kl_advice}.",
             )
 
 
 def _kl_divergence(evidence: Evidence) -> Iterator[Finding]:
-    reference_kl, step_kl = _mean(evidence.late, "kl/reference"), _mean(evidence.late, "kl/step")
+    reference_kl, step_kl = mean_of(evidence.late, "kl/reference"), mean_of(evidence.late, "kl/step")
     middle = evidence.lines[max(len(evidence.lines) // 2 - len(evidence.late), 0) :][: len(evidence.late)]
     target = evidence.config.get("kl_target")
-    limit = 3 * target if target else _mean(evidence.late, "tokens/model")  # The default is 1 nat per token.
-    if reference_kl > limit and reference_kl > 1.5 * _mean(middle, "kl/reference"):
+    limit = (
+        3 * target if target else mean_of(evidence.late, "tokens/model")
+    )  # The default is 1 nat per token.
+    if reference_kl > limit and reference_kl > 1.5 * mean_of(middle, "kl/reference"):
         text = f"The KL from the reference model is {reference_kl:.3g} nats per episode, and is still rising."
         yield evidence.finding("kl_runaway", f"{text} Raise --kl_coef, or lower --learning_rate.")
     elif step_kl > 0.2:
@@ -254,15 +220,15 @@ def _kl_divergence(evidence: Evidence) -> Iterator[Finding]:
 
 def _useless_critic(evidence: Evidence) -> Iterator[Finding]:
     """Report a critic that explains nothing, where episodes have enough turns for it to matter."""
-    explained, config = _mean(evidence.late, "explained_variance"), evidence.config
-    turns = _mean(evidence.late, "turns") / _mean(evidence.late, "episodes")
+    explained, config = mean_of(evidence.late, "explained_variance"), evidence.config
+    turns = mean_of(evidence.late, "turns") / mean_of(evidence.late, "episodes")
     is_by_turn = config.get("turn_gamma") is not None
     matters = (is_by_turn and turns > 1) or config.get("lam", 1) < 1 or turns >= _MANY_TURNS
     # Once nearly every episode succeeds, only rare slips are left, and no critic can foresee those.
     is_settled = (
-        _mean(evidence.late, "reward/std") < max(_numbers(evidence.lines, "reward/std"), default=0) / 2
+        mean_of(evidence.late, "reward/std") < max(numbers_of(evidence.lines, "reward/std"), default=0) / 2
     )
-    if explained < _LEAST_EXPLAINED and matters and not is_settled and len(evidence.lines) >= 2 * _MIN_SPAN:
+    if explained < _LEAST_EXPLAINED and matters and not is_settled and len(evidence.lines) >= 2 * MIN_SPAN:
         advice = "Check that each context shows the state, or raise --turn_lam to rely on the critic less."
         yield evidence.finding(
             "critic_explains_nothing",
@@ -316,15 +282,17 @@ def _tool_problems(evidence: Evidence) -> Iterator[Finding]:
     if 2 * invalid > calls.total() >= 5 and tools:
         text = f"{invalid} of {calls.total()} recent calls were malformed or named no tool of the task."
         yield evidence.finding(
-            "tool_fails", f"{text} Try --warm_start, or another --dialect.", lambda e: e.errors
+            "tool_fails",
+            f"{text} Try {evidence.warm_start_advice}, or another --dialect.",
+            lambda e: e.errors,
         )
     unused = [name for name in tools if not calls[name]]
     if unused and evidence.recent and not evidence.is_sampled:
         yield evidence.finding(
             "tool_unused",
             f"None of the last {len(evidence.recent)} episodes called {', '.join(unused)}. RL cannot reward "
-            "what the model never tries. If the task needs such calls, demonstrate them in the prompt or "
-            "with --warm_start.",
+            "what the model never tries. If the task needs such calls, show them in the prompt, or try "
+            f"{evidence.warm_start_advice}.",
         )
 
 
@@ -345,7 +313,7 @@ def _falling_validation(evidence: Evidence) -> Iterator[Finding]:
         f"{last['validation/mean']:.3g} at step {last['step']}."
     )
     text = f"The {fall} Try a lower --learning_rate."
-    if _significant_change(at_peak, evidence.late, "reward/mean") > 0:
+    if significant_change(at_peak, evidence.late, "reward/mean") > 0:
         text = (
             f"The training reward rose while the {fall} The model may be memorising its training problems. "
             "Use more problems."
@@ -356,37 +324,15 @@ def _falling_validation(evidence: Evidence) -> Iterator[Finding]:
 
 
 def _falling_metrics(evidence: Evidence) -> Iterator[Finding]:
-    if _significant_change(evidence.early, evidence.late, "reward/mean") <= 0:
+    if significant_change(evidence.early, evidence.late, "reward/mean") <= 0:
         return
     best = sorted(evidence.recent, key=lambda entry: -(entry.score or 0))[:3]
     for key in dict.fromkeys(key for line in evidence.early for key in line if key.startswith("metrics/")):
-        before = _mean(evidence.early, key)
-        if _significant_change(evidence.early, evidence.late, key) < -abs(before) / 10:
+        before = mean_of(evidence.early, key)
+        if significant_change(evidence.early, evidence.late, key) < -abs(before) / 10:
             yield Finding(
                 "metric_falls",
                 f"The reward rose while the metric {key.removeprefix('metrics/')} fell from {before:.5g} to "
-                f"{_mean(evidence.late, key):.5g}. If higher is better, this may be reward hacking.",
+                f"{mean_of(evidence.late, key):.5g}. If higher is better, this may be reward hacking.",
                 best,
             )
-
-
-def _reward(lines: Lines) -> float:
-    return _mean(lines, "reward/mean")
-
-
-def _mean(lines: Lines, key: str) -> float:
-    """Return the mean of a metric. If it has no values, return NaN, which makes every comparison false."""
-    return fmean(numbers) if (numbers := _numbers(lines, key)) else math.nan
-
-
-def _significant_change(before: Lines, after: Lines, key: str) -> float:
-    """Return the change in a metric's mean, or 0 if the change is within three standard errors."""
-    first, second = _numbers(before, key), _numbers(after, key)
-    if min(len(first), len(second)) < 2:
-        return 0
-    error = math.sqrt(variance(first) / len(first) + variance(second) / len(second))
-    return change if abs(change := fmean(second) - fmean(first)) > 3 * error else 0
-
-
-def _numbers(lines: Lines, key: str) -> list[float]:
-    return [line[key] for line in lines if line.get(key) is not None]

@@ -12,7 +12,7 @@ from ..config.secrets import without_secrets
 from ..errors import TextEnvError, warn
 from ..records.episode import Episode
 from . import lines, readers
-from .entries import Entry, label_of, mentions, step_name, step_of, summarise
+from .entries import Entry, label_of, step_name, step_of, summarise
 from .findings import Finding, find, unchecked
 from .gains import Gain, gains_in
 from .migrations import check_format, read_config
@@ -104,11 +104,12 @@ class Run:
     def episodes(self, name: str) -> Iterator[Episode]:
         return (episode for _, episode in lines.read(self.file(name), _episode))
 
-    def entries(self, name: str, text: str = "") -> list[Entry]:
-        """Return summaries of the episodes that mention `text`. This is much faster than `episodes`."""
-        found = lines.read(
-            self.file(name), lambda line: (not text or mentions(line, text)) and summarise(line)
-        )
+    def entries(self, name: str, where: Callable[[bytes], bool] = bool) -> list[Entry]:
+        """Return summaries of the episodes, much faster than `episodes`.
+
+        `where` chooses among their lines.
+        """
+        found = lines.read(self.file(name), lambda line: where(line) and summarise(line))
         return [Entry(name, number, offset, *rest) for number, (offset, rest) in enumerate(found, 1) if rest]
 
     def episode(self, entry: Entry) -> Episode:

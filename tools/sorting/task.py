@@ -18,6 +18,8 @@ _SIDE, _PLACES, _RADIUS = 128, (40, 64, 88), 32
 _PARCELS = 4
 _DEFAULTS = {
     "history": 0,
+    "max_steps": 12,
+    "eval_episodes": 64,
     "turn_gamma": 0.5,
     "max_turns": _PARCELS,
     "max_new_tokens": 48,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from rich.text import Text
-from textual import on, work
+from textual import events, on, work
 from textual.app import ComposeResult
 from textual.binding import Binding, BindingType
 from textual.containers import Container, Horizontal, Vertical
@@ -18,8 +18,8 @@ from text_env import Entry, Run, TextEnvError, printable
 from text_env.formatting import counted
 
 from .. import listing, verdict
-from ..chart import chart
-from ..curves import MetricLines, curve, metric_keys
+from ..chart import chart, step_at
+from ..curves import Curve, MetricLines, curve, metric_keys
 from ..listing import ORDERS, Reader
 from ..query import NOT_SEARCHED, Filter
 from ..tokens import Block
@@ -39,17 +39,39 @@ class DisplayOptions:
 
 
 class Chart(Widget):
-    """A chart of one metric that fills the widget."""
+    """A chart of one metric that fills the widget. Its readout follows the pointer."""
 
     lines: MetricLines = ()
     key = "reward/mean"
+    step: float | None = None
+    """The step that the readout shows. By default, it is the last."""
+
+    @property
+    def curve(self) -> Curve:
+        return curve(self.lines, self.key, 2 * self.size.width + 2)
 
     def render(self) -> Text:
-        return chart(curve(self.lines, self.key, 2 * self.size.width + 2), self.size.width, self.size.height)
+        return chart(self.curve, self.size.width, self.size.height, self.step)
+
+    def on_mouse_move(self, event: events.MouseMove) -> None:
+        if (offset := event.get_content_offset(self)) and self.curve.points:
+            self.step = step_at(self.curve, self.size.width, offset.x)
+            self.refresh()
+
+    def move(self, offset: int) -> None:
+        if steps := (shown := self.curve).steps:
+            index = steps.index(shown.nearest(self.step)) + offset
+            self.step = None if index >= len(steps) - 1 else steps[max(index, 0)]
+            self.refresh()
 
 
 class Curves(Vertical):
     """The first tab: the held-out result, and a list of metrics next to a chart of the selected one."""
+
+    BINDINGS: ClassVar[list[BindingType]] = [
+        Binding("left", "move(-1)", "Step", key_display="← →", priority=True),
+        Binding("right", "move(1)", show=False, priority=True),
+    ]
 
     def __init__(self, run: Run) -> None:
         super().__init__()
@@ -77,6 +99,10 @@ class Curves(Vertical):
         reward.display = chosen.key != reward.key
         chosen.refresh()
         reward.refresh()
+
+    def action_move(self, offset: int) -> None:
+        for widget in self.query(Chart):
+            widget.move(offset)
 
 
 class Episodes(Container):
@@ -108,7 +134,8 @@ class Episodes(Container):
         self.steps, self.entries = Rows(self._step_row, "steps"), Rows(listing.row, "entries")
         self.steps.border_title, self.entries.border_title = "step, reward", listing.HEADER[3:]
         self.search = Input(
-            placeholder=" / filter: reward<0.5  end:max_turns  error:any  tool:NAME  any text", compact=True
+            placeholder=" / filter: reward<0.5  end:max_turns  error:any  tool:NAME  word  'a phrase'",
+            compact=True,
         )
         self.panel = TranscriptPanel()
         with Vertical(id="lists"):
@@ -186,7 +213,7 @@ class Episodes(Container):
     def draw(self) -> None:
         entry = self.entries.current
         blocks = self._blocks if entry else [Block("", self._why_empty())]
-        transcript = Transcript(blocks, self.options.mode, found=self._filter.text)
+        transcript = Transcript(blocks, self.options.mode, found=self._filter.pattern)
         self.panel.show(printable(str(entry or "No episode")), transcript, self.options.folded)
 
     def _why_empty(self) -> str:
@@ -195,15 +222,16 @@ class Episodes(Container):
         others = "an evaluation" if self.steps.current == ALL_STEPS else f"'{ALL_STEPS}' or an evaluation"
         sentences = [
             f"No episode matches in {listing.scope(self._scanned_files)}.",
+            f"The filter's terms are: {self._filter}." * bool(self._filter.terms),
             listing.unstored(self._lines, self._scanned_files),
             f"Press Esc to choose {others}.",
-            NOT_SEARCHED * bool(self._filter.text and self.options.folded),
+            NOT_SEARCHED * bool(self._filter.texts and self.options.folded),
         ]
         return " ".join(filter(None, sentences))
 
     def refold(self) -> None:
         """Search again, because folded lines are not searched."""
-        if self._filter.text:
+        if self._filter.texts:
             self.reload_entries()
 
     def on_descendant_focus(self) -> None:
@@ -285,7 +313,9 @@ class Compare(Vertical):
         self.draw()
 
     def draw(self) -> None:
-        panels, titles = self.query(TranscriptPanel), (self._baseline, "after")
+        panels, titles = self.query(TranscriptPanel), [self._baseline, "after"]
+        for index, entry in enumerate(self.pairs.current or ()):
+            titles[index] += f": reward {listing.format_score(entry)}"
         for panel, title, blocks, beside in zip(
             panels, titles, self._blocks, self._blocks[::-1], strict=True
         ):

@@ -47,13 +47,13 @@ class TranscriptView(ScrollView, can_focus=True):
         self.transcript = Transcript([], "source")
         self.cursor = 0
         self._numbers = numbers
-        self._folded = True
+        self._folded, self._seeks_match = True, False
         self._strips: list[Strip] = []
         self._token_lines: list[int] = []  # for each token, the line on which it starts
 
     def show(self, transcript: Transcript, folded: bool) -> None:
-        if transcript.blocks is not self.transcript.blocks:
-            self.cursor = 0
+        if transcript.blocks is not self.transcript.blocks or transcript.found != self.transcript.found:
+            self.cursor, self._seeks_match = 0, True
             self.scroll_home(animate=False, immediate=True)
         self.transcript, self._folded = transcript, folded
         self.on_resize()
@@ -73,6 +73,12 @@ class TranscriptView(ScrollView, can_focus=True):
             self._token_lines.append(first_line.get(index, self._token_lines[-1] if self._token_lines else 0))
         self.virtual_size = Size(width, len(lines))
         self._select_token(self.cursor)
+        matches = (
+            y for y, line in enumerate(lines) if any(p.style and "found" in p.style.meta for p in line)
+        )
+        if self._seeks_match and (first := next(matches, 0)) >= self.size.height:
+            self.call_after_refresh(self.scroll_to, y=first - 1, animate=False)
+        self._seeks_match = False
 
     def render_line(self, y: int) -> Strip:
         if (index := self.scroll_offset.y + y) >= len(self._strips):

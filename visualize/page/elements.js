@@ -22,9 +22,12 @@ const option = (value, text = value) => html("option", { value }, text);
 const sum = (numbers) => numbers.reduce((total, number) => total + number, 0);
 const formatCount = (count) => count.toLocaleString("en");
 const counted = (count, noun) => `${formatCount(count)} ${noun}${count === 1 ? "" : "s"}`;
-const formatNumber = (number) => String(Number(number.toPrecision(3)));
 
-function formatScore(number, plus = "") {
-  const digits = Math.abs(number) < 1000 ? Math.abs(number).toFixed(3) : Math.abs(number).toPrecision(3);
-  return (number < 0 && Number(digits) !== 0 ? "-" : plus) + digits;
+// Writes `digits` significant digits, and all of a whole part, as format_number() in formatting.py does.
+function formatNumber(number, digits = 4) {
+  const size = Math.abs(number), rounded = Number(number.toPrecision(digits));
+  if (size && (size < 1e-4 || size >= 1e9)) return rounded.toExponential().replace("+", "");
+  return (size < 10 ** (digits - 1) ? rounded + 0 : Math.round(number)).toLocaleString("en", { maximumFractionDigits: 15 });
 }
+
+const formatGain = (number) => (number > -5e-4 ? "+" : "-") + (Math.abs(number) < 1000 ? Math.abs(number).toFixed(3) : formatNumber(Math.abs(number)));

@@ -5,15 +5,17 @@ const gainOf = (episode) => episode.gains?.[state.baseline] ?? null;
 const COLUMNS = {
   step: { title: "step", value: (episode) => fileOf(episode).position, text: (episode) => episode.step },
   number: { title: "#", value: (episode) => episode.number },
-  reward: { title: "reward", value: ({ score }) => score, text: ({ score }) => (score === null ? "unscored" : formatScore(score)) },
-  gain: { title: "gain", value: gainOf, text: (episode) => (gainOf(episode) === null ? "" : formatScore(gainOf(episode), "+")) },
+  reward: { title: "reward", value: ({ score }) => score, text: ({ scoreText }) => scoreText },
+  gain: { title: "gain", value: gainOf, text: (episode) => (gainOf(episode) === null ? "" : formatGain(gainOf(episode))) },
   end: { title: "end", value: (episode) => episode.end },
   turns: { title: "turns", value: (episode) => episode.turns },
   errors: { title: "errors", value: (episode) => sum(Object.values(episode.errors)) },
 };
 const list = { scopes: new Map(), columns: [], episodes: [] };
 
-const shownEpisode = () => list.episodes.find((episode) => idOf(episode) === state.episode) ?? list.episodes[0];
+// A link may name an episode that this report lacks. No other is shown in its place.
+const isLacking = () => Boolean(state.episode) && !run().episodes.some((episode) => idOf(episode) === state.episode);
+const shownEpisode = () => (isLacking() ? undefined : list.episodes.find((episode) => idOf(episode) === state.episode) ?? list.episodes[0]);
 
 // Returns what the "Look in" menu offers: several files together, and then each file.
 function scopesOf({ files }) {
@@ -54,6 +56,7 @@ const drawMenus = whenChanged(["run"], () => {
 });
 
 function drawFilters() {
+  if (!Object.keys(data.runs).includes(state.run)) state.episode &&= `${state.episode} of run ${state.run}`;
   restrict("run", Object.keys(data.runs));
   drawMenus();
   restrict("scope", [...list.scopes.keys()]);
@@ -78,14 +81,15 @@ function sorted(episodes) {
   });
 }
 
-function describeMatches({ error, text }) {
+function describeMatches({ error, description, pattern }) {
   const { title, kept, played } = list.scopes.get(state.scope), count = list.episodes.length;
   const searched = `${counted(kept, "episode")} in ${state.scope === "all" ? "this report" : title}`;
   const isFiltered = state.end || state.errors || state.query.trim();
   return error ?? [
     isFiltered ? `${count ? formatCount(count) : "None"} of ${searched} ${count === 1 ? "matches" : "match"}.` : `${searched}.`,
     kept < played ? `The report lacks ${counted(played - kept, "other episode")}.` : "",
-    text ? `The search for “${text}” skips the folded lines of the prompts.` : "",
+    description ? `The filter's terms are: ${description}.` : "",
+    pattern ? "The folded lines of the prompts are not searched." : "",
   ].filter(Boolean).join(" ");
 }
 
@@ -97,7 +101,7 @@ const drawTable = whenChanged(["run", "scope", "end", "errors", "query", "sort",
   setChildren("#count", describeMatches(query));
   $("#widen").hidden = state.scope === "all";
   $("#episodes").hidden = !list.episodes.length;
-  for (const header of $$("th")) {
+  for (const header of $$("#list th")) {
     const { column } = header.dataset;
     header.ariaSort = { [column]: "ascending", [`-${column}`]: "descending" }[state.sort] ?? "none";
   }
@@ -110,7 +114,8 @@ function addRows(total) {
   fill($("tbody"), {}, list.episodes.slice($("tbody").rows.length, total).map((episode) => {
     const click = () => {
       choose({ episode: idOf(episode) });
-      if ($("#reader").offsetTop > $("#list").offsetTop + $("#list").offsetHeight - 1) enterReader(); // It is below the list.
+      if (isBelowList()) enterReader();
+      else reveal($(".chosen mark"));
     };
     return html("tr", { tabindex: -1, click }, list.columns.map((key) => cell(episode, COLUMNS[key])));
   }));
@@ -118,11 +123,19 @@ function addRows(total) {
   Object.assign($("#more"), { hidden: !hidden, textContent: `Show more (${formatCount(hidden)} left)` });
 }
 
+function lackingText() {
+  const [, step, number] = state.episode.match(/^([\w-]+)\.(\d+)$/) ?? [];
+  const advice = step ? ` If the run has it, text-env view RUN --step ${step} --episode ${number} prints it.` : "";
+  return `The link names an episode that this report lacks.${advice} To see another, choose it from the list.`;
+}
+
 // Marks the row of the episode that is shown. It is the table's only tab stop.
 function drawSelection() {
   const position = list.episodes.indexOf(shownEpisode());
   addRows(position + 1);
   for (const row of $$("tr[aria-selected=true]")) Object.assign(row, { ariaSelected: false, tabIndex: -1 });
+  Object.assign($("#lacking"), { hidden: !isLacking(), textContent: lackingText() });
+  if ($("tbody tr")) $("tbody tr").tabIndex = position < 0 ? 0 : -1;
   if (position < 0) return;
   const row = Object.assign($("tbody").rows[position], { ariaSelected: true, tabIndex: 0 }), box = $("#list");
   // This scrolls the list alone, whereas scrollIntoView would move the page too.
@@ -140,12 +153,15 @@ function onListKey(event) {
   enterList();
 }
 
-const enterList = () => $("tr[aria-selected=true]").focus();
+const enterList = () => $("tbody tr[tabindex='0']").focus();
+const isBelowList = () => $("#reader").getBoundingClientRect().left < $("#list").getBoundingClientRect().right;
 
 function setUpList() {
   setChildren("#run", data.runs.map((runData, index) => option(index, runData.label)));
   $("#run").parentElement.hidden = data.runs.length < 2;
-  for (const name of ["run", "scope", "end", "baseline"]) $(`#${name}`).onchange = ({ target }) => choose({ [name]: target.value });
+  for (const name of ["scope", "end", "baseline"]) $(`#${name}`).onchange = ({ target }) => choose({ [name]: target.value });
+  $("#run").onchange = ({ target }) => choose({ run: target.value, episode: "" });
+  $("#query").addEventListener("keydown", ({ key }) => key === "Enter" && shownEpisode() && enterReader());
   $("#errors").onchange = ({ target }) => choose({ errors: target.checked ? "yes" : "" });
   $("#query").oninput = ({ target }) => choose({ query: target.value }, Boolean(state.query && target.value));
   $("#widen").onclick = () => {

@@ -20,4 +20,5 @@ setUpReader();
 drawAddress();
 addEventListener("popstate", drawAddress);
 // A link that names an episode opens there. After a reload, the browser restores the scroll position instead.
-if (state.episode && performance.getEntriesByType("navigation")[0].type === "navigate") enterReader();
+if (isLacking()) $("#lacking").scrollIntoView({ block: "center" });
+else if (state.episode && performance.getEntriesByType("navigation")[0].type === "navigate") enterReader();

@@ -26,7 +26,7 @@ function legend(episode, scale) {
   }
   if (!numbersOf(episode).length) return `No ${mode.title} in this episode, because ${mode.missing_reason}.`;
   const numbers = [-1, -0.5, 0, 0.5, 1].slice(0, mode.high_label ? 5 : 3).map((fraction) => fraction * scale);
-  return [`${mode.low_label} `, numbers.map((number) => span(shade(number, scale), formatNumber(number))), ` ${mode.high_label}`];
+  return [`${mode.low_label} `, numbers.map((number) => span(shade(number, scale), formatNumber(number, 3))), ` ${mode.high_label}`];
 }
 
 function tokenSpan(token, scale) {
@@ -46,14 +46,21 @@ function block([label, content, shared], scale) {
   const rule = ["context", "reward"].includes(label) ? "rule" : "";
   const body = Array.isArray(content)
     ? content.map((token) => tokenSpan(token, scale))
-    : span(colour, illustrated(content.replace(/^\n+|\n+$/g, "")), { class: data.searchedLabels.includes(label) ? "searched" : "" });
+    : span(colour, illustrated(content.replace(/^\n+|\n+$/g, "")), { class: "searched" });
   return [html("div", { class: `label ${rule}` }, label), html("div", { class: `text ${notModel} ${rule}` }, fold, body)];
 }
 
-function transcript(episode, scale) {
+// Each title of a pair has both rewards, because a narrow window shows only one title at a time.
+function rewardsOf(episode, episodes) {
+  if (episodes.length < 2) return "";
+  const [before, after] = episodes.map((member) => html(member === episode ? "b" : "span", {}, member.scoreText));
+  return html("p", { class: "rewards" }, "reward ", before, " before, ", after, " after");
+}
+
+function transcript(episode, scale, episodes) {
   const title = `${data.runs.length > 1 ? `${run().label}: ` : ""}${titleOf(episode)}`;
   const article = html("article", { class: episode === shownEpisode() ? "chosen" : "" },
-    html("h3", {}, title),
+    html("div", { class: "title" }, html("h3", {}, title), rewardsOf(episode, episodes)),
     html("div", { class: "legend" }, legend(episode, scale)),
     html("div", { class: "blocks" }, episode.blocks.map((content) => block(content, scale))));
   const { pattern } = parseQuery(state.query);
@@ -81,10 +88,26 @@ function drawReader() {
   Object.assign(reader, { shown, style });
   // Episodes that are shown together share one scale, so that equal colours mean equal numbers.
   const scale = episodes.flatMap(numbersOf).reduce((largest, number) => Math.max(largest, Math.abs(number)), data.modes[state.colour].min_scale);
-  setChildren("#transcripts", episodes.map((member) => transcript(member, scale)));
+  setChildren("#transcripts", episodes.map((member) => transcript(member, scale, episodes)));
   setChildren("#token", html("span", { class: "muted" }, "Point at a model token, or use ← and →, for its numbers."));
   selectToken($$(".token")[cursor]);
+  measureBars();
   if (isNew && $("#reader").getBoundingClientRect().top < 0) $("#reader").scrollIntoView();
+  // The page stays where it is while the reader types, or moves through a list that would leave the window.
+  if (isNew && $("#list").contains(document.activeElement) && !isBelowList()) reveal($(".chosen mark"));
+}
+
+// Tells the style sheet how high the sticky bars are, so that scrolling by a page skips no line under them.
+function measureBars() {
+  const controls = $("#controls").offsetHeight, title = Math.max(0, ...$$(".title").map((title) => title.offsetHeight));
+  document.documentElement.style.setProperty("--controls", `${controls}px`);
+  document.documentElement.style.setProperty("--bars", `${controls + title}px`);
+}
+
+function reveal(element) {
+  if (!element) return;
+  const { top, bottom } = element.getBoundingClientRect(), title = element.closest("article").querySelector(".title");
+  if (top < title.getBoundingClientRect().bottom || bottom > innerHeight) element.scrollIntoView({ block: "center" });
 }
 
 function selectToken(element) {
@@ -104,13 +127,13 @@ function onReaderKey(event) {
   const current = $(".token.current"), token = current ? tokens[tokens.indexOf(current) + offset] : $(".chosen .token");
   if (!token) return;
   selectToken(token);
-  const { top, bottom } = token.getBoundingClientRect();
-  if (top < $("#controls").getBoundingClientRect().bottom || bottom > innerHeight) token.scrollIntoView({ block: "center" });
+  reveal(token);
 }
 
 function enterReader() {
   $("#reader").scrollIntoView();
   $("#transcripts").focus({ preventScroll: true });
+  reveal($(".chosen mark"));
 }
 
 function setUpReader() {
@@ -121,5 +144,6 @@ function setUpReader() {
     html("button", { id: "paired", click: () => choose({ paired: state.paired ? "" : "yes" }) }, "before and after"));
   // Unlike mouseover, mousemove does not fire when the keyboard scrolls a token under a resting pointer.
   $("#transcripts").onmousemove = $("#transcripts").onclick = ({ target }) => selectToken(target.closest(".token"));
-  $("#transcripts").onkeydown = onReaderKey;
+  $("#reader").onkeydown = onReaderKey;
+  new ResizeObserver(measureBars).observe($("#controls"));
 }

@@ -14,9 +14,10 @@ from text_env.formatting import counted
 
 from .. import colours, verdict
 from ..curves import MAX_POINTS, MetricLines, main_keys, mean_curve, metric_keys
-from ..listing import Reader, gain, run_labels
+from ..listing import Reader, format_score, gain, run_labels
+from ..query import GRAMMAR
+from ..ranking import ranking
 from ..seeds import SeedGroup, comparisons, seed_groups
-from ..tokens import SEARCHED_LABELS
 from .pictures import Pictures
 from .selection import Selection, gaps
 
@@ -24,7 +25,7 @@ EPISODE_BYTES = 12_000_000
 """The size budget for the transcripts of all runs together. Curves add a few hundred kilobytes per run."""
 _MAX_SKIPPED = 10  # After an episode that does not fit, a shorter one still may.
 # These become one script, in this order.
-_SCRIPTS = "elements", "state", "overview", "curves", "query", "list", "reader", "main"
+_SCRIPTS = "elements", "state", "overview", "chart", "curves", "query", "list", "reader", "main"
 _MAX_CURVES = 60
 
 
@@ -37,7 +38,8 @@ def report(runs: Sequence[Run], mode: str = "source", episode_bytes: int = EPISO
         "colours": {
             name: getattr(colours, name.upper()) for name in ("low", "zero", "high", "sources", "lines")
         },
-        "searchedLabels": SEARCHED_LABELS,
+        "grammar": GRAMMAR,
+        "ranking": asdict(ranking(groups)) if len(runs) > 1 else None,
         "main": main_keys(metrics),
         "groups": [_group_data(group, runs, metrics) for group in groups],
         "comparisons": comparisons(groups),
@@ -64,7 +66,7 @@ def _group_data(group: SeedGroup, runs: Sequence[Run], metrics: Sequence[MetricL
     keys = metric_keys(list(chain.from_iterable(lines)))[:_MAX_CURVES]
     curves = {key: mean_curve(lines, key) for key in keys}
     drawn = {key: _rounded(asdict(curve)) for key, curve in curves.items() if curve.points}
-    return {"label": group.label, "runs": indices, "curves": drawn}
+    return {"label": group.label, "runs": indices, "earlyEnds": group.early_ends, "curves": drawn}
 
 
 def _run_data(run: Run, label: str, lines: MetricLines, budget: int) -> dict[str, Any]:
@@ -124,6 +126,7 @@ def _fitting_episodes(
             "step": printable(entry.label),
             "number": entry.number,
             "score": entry.score,
+            "scoreText": format_score(entry),
             "end": printable(entry.end),
             "turns": entry.turns,
             "errors": entry.errors,
@@ -144,16 +147,16 @@ def _fitting_episodes(
 
 def _numbers(numbers: dict[str, float]) -> list[float | None]:
     """Return a token's numbers in the order of `MODES`, without `source`. A missing number is None."""
-    return [round(numbers[name], 3) if name in numbers else None for name in list(colours.MODES)[1:]]
+    return [float(f"{numbers[name]:.3g}") if name in numbers else None for name in list(colours.MODES)[1:]]
 
 
 def _rounded(value: Any) -> Any:
-    """Round every float in a nested structure to six significant digits, to make the report smaller."""
+    """Round every float in a nested structure to seven significant digits, to make the report smaller."""
     if isinstance(value, dict):
         return {key: _rounded(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return list(map(_rounded, value))
-    return float(f"{value:.6g}") if isinstance(value, float) else value
+    return float(f"{value:.7g}") if isinstance(value, float) else value
 
 
 def _json(value: Any) -> str:

@@ -10,7 +10,7 @@ const DEFAULTS = {
   errors: "",
   query: "",
   sort: "-step", // A minus sign means descending.
-  episode: "", // An episode's id. If it is empty or not listed, the first row is shown.
+  episode: "", // An episode's id. If it is empty or filtered out, the first row is shown.
   baseline: "before",
   colour: data.mode,
   paired: "yes",
