@@ -250,8 +250,13 @@ def test_overflowing_a_local_character_does_not_take_the_episode_out_of_the_mean
 
 
 def test_check_does_not_blame_a_function_that_samples():
-    results = {result.check: result.status for result in check(office(), exploit_seconds=0)}
-    assert results["state"] == "ok"
+    class Sturdy(Office):
+        def has_tool(self, name):
+            return name != "crash"
+
+    task = Task(simulation=Sturdy, characters=office().characters, policies={"asks": consulting})
+    results = {result.check: result.status for result in check(task, exploit_seconds=0)}
+    assert results == {"tools": "warning", "lazy": "warning"}
 
 
 def test_a_tool_may_still_be_named_ask():

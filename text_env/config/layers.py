@@ -6,7 +6,7 @@ from typing import Any
 
 from ..errors import TextEnvError
 from .groups import is_cispo
-from .settings import DEFAULT_LEARNING_RATES, PlaySettings, TrainSettings
+from .settings import DEFAULT_LEARNING_RATES, EvalSettings, PlaySettings, TrainSettings
 from .trl_names import unknown_setting
 
 Layer = Mapping[str, Any]
@@ -33,10 +33,11 @@ def merge_layers(layers: Iterable[Layer], kind: type[PlaySettings]) -> dict[str,
     Training settings are accepted for every `kind`, so that one YAML file serves every command.
     """
     known = TrainSettings.flat_fields().keys() | kind.flat_fields().keys()
+    stored_only = {*RUN_KEYS, *EvalSettings.flat_fields()}
     merged: dict[str, Any] = {"task_args": {}}
     for layer in layers:
         for key in layer:
-            if key not in known and not (is_stored(layer) and key in RUN_KEYS):
+            if key not in known and not (is_stored(layer) and key in stored_only):
                 raise unknown_setting("setting", str(key), TrainSettings.flat_fields())
         task_args = layer.get("task_args") or {}
         if not isinstance(task_args, Mapping):

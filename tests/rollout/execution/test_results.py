@@ -30,12 +30,12 @@ class Named:
 @pytest.mark.parametrize(
     "value",
     [
-        *(PICTURE, ["You see:", PICTURE], {"frame": (PICTURE,)}, Record(PICTURE)),
-        *(np.zeros((64, 64, 3), np.uint8), [Unscored("No.")], {"result": Outcome("Hi.")}),
+        *([["You see:", PICTURE]], {"frame": (PICTURE,)}, Record(PICTURE)),
+        *(np.zeros((3, 64, 64), np.uint8), [Unscored("No.")], {"result": Outcome("Hi.")}),
     ],
     ids=lambda value: type(value).__name__,
 )
-def test_a_picture_or_a_misplaced_outcome_stops_the_run(value):
+def test_a_misplaced_picture_or_outcome_stops_the_run(value):
     with pytest.raises(TextEnvError, match="The tool look returned"):
         play(with_tools(_looking(value)), call("look"))
 

@@ -3,7 +3,6 @@
 import json
 
 import pytest
-from PIL import Image
 
 from tests import chat
 from tests.scripts import play_problems, scripted
@@ -58,9 +57,9 @@ def test_columns_that_only_share_a_name_change_nothing(cells):
     [
         ({"tools": [{"name": "search"}]}, "offers the tool search"),
         ({"chat_template_kwargs": {"enable_thinking": False}}, "pass --chat_template_kwargs"),
-        ({"image": Image.new("RGB", (1, 1))}, "audio or images"),
-        ({"image": {"bytes": b"\x89PNG", "path": None}}, "audio or images"),
-        ({"images": ["cat.jpg"]}, "audio or images"),
+        ({"audio": {"bytes": b"RIFF", "path": None}}, "audio or video"),
+        ({"image": {"bytes": b"\x89PNG", "path": None}}, "picture that is damaged"),
+        ({"images": ["cat.jpg"]}, "picture that cannot be read"),
     ],
 )
 def test_a_row_that_cannot_be_shown_as_it_asks_is_refused_before_any_is_played(cells, cause):

@@ -63,7 +63,8 @@ def test_the_reference_is_the_policy_as_training_began(toy_model, use_peft):
 
 def test_with_no_kl_weight_the_update_makes_one_pass_a_minibatch_and_no_other(toy_model):
     trainer, passes = trainer_of(toy_model, batch_size=16, mini_batch_size=8), []
-    trainer.policy.register_forward_hook(lambda *_: passes.append(torch.is_grad_enabled()))
+    states = trainer.policy.states
+    trainer.policy.states = lambda *arguments: passes.append(torch.is_grad_enabled()) or states(*arguments)
     trainer.step()
     assert (trainer.kl_penalty.reference, passes) == (None, [True, True])
 

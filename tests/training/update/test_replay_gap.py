@@ -23,9 +23,9 @@ def alarms(architecture="llama", **settings):
 def test_rounding_raises_no_alarm(monkeypatch, capsys):
     states = Policy.states
 
-    def rounded_otherwise(policy, contexts):
+    def rounded_otherwise(policy, contexts, prefix=None):
         """Some processors round the update exactly as the rollout, so each number is moved by one bit."""
-        hidden = states(policy, contexts)
+        hidden = states(policy, contexts, prefix)
         return hidden + (torch.nextafter(hidden, torch.ones_like(hidden)) - hidden).detach()
 
     monkeypatch.setattr(Policy, "states", rounded_otherwise)
@@ -40,8 +40,8 @@ def test_rounding_raises_no_alarm(monkeypatch, capsys):
 def test_an_update_that_loses_a_prompt_token_is_reported(monkeypatch, capsys, dtype, metric):
     states = Policy.states
 
-    def without_first_token(policy, contexts):
-        return states(policy, [replace(c, token_ids=[0, *c.token_ids[1:]]) for c in contexts])
+    def without_first_token(policy, contexts, prefix=None):
+        return states(policy, [replace(c, token_ids=[0, *c.token_ids[1:]]) for c in contexts], prefix)
 
     monkeypatch.setattr(Policy, "states", without_first_token)
     _, (found,) = alarms(dtype=dtype)

@@ -137,7 +137,7 @@ def test_files_give_the_conversation_that_was_saved():
 @pytest.mark.parametrize(
     ("messages", "cause"),
     [
-        ([said("user", [{"type": "image_url", "image_url": {"url": "a.png"}}])], "message 1.*image_url"),
+        ([said("user", [{"type": "image_url", "image_url": {"url": "a.png"}}])], "message 1.*picture"),
         ([said("narrator", "Once")], "role 'narrator'"),
         ([said("user", {"a": 1})], "of type dict"),
         (OPENAI[:3], "must end with"),
@@ -247,8 +247,8 @@ def test_thinking_is_read_once_from_any_vendors_field(fields):
         ({"reasoning": "A", "thinking": "B"}, "both 'reasoning' and 'thinking'"),
         ({"content": [{"type": "redacted_thinking", "data": "x"}]}, "redacted_thinking"),
         ({"role": "user", "thinking": "Hm."}, "not the assistant's"),
-        ({"role": "tool", "content": [{"type": "input_image", "image_url": "a.png"}]}, "Only text"),
-        ({"content": [{"type": "tool_result", "content": [{"type": "image"}]}], "role": "user"}, "Only text"),
+        ({"role": "tool", "content": [{"type": "input_image", "image_url": "a.png"}]}, "picture"),
+        ({"content": [{"type": "tool_result", "content": [{"type": "audio", "data": "AA"}]}], "role": "user"}, "Only text"),
         ({"weight": "heavy"}, "not a number"),
         ({"function_call": {"name": "f", "arguments": {"day": datetime(2024, 1, 31)}}}, "several ways"),
     ],
