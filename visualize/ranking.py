@@ -19,7 +19,8 @@ _DERIVED = {
     *("format_version", "wording", "task_defaults", "tools", "tool_definitions", "task_hash"),
     *("base_fingerprint", "base_revision", "split_version", "rules_version"),
 }
-_LONGEST_VALUE = 40
+_LONGEST_VALUE, _MOST_SETTINGS = 40, 6
+_FIRST = "task", "task_args", "model_name_or_path", "algorithm", "learning_rate"
 
 
 @dataclass(frozen=True)
@@ -156,9 +157,10 @@ def _differing_settings(groups: Sequence[SeedGroup]) -> list[str]:
     for key, value in (pair for config in configs for pair in config.items()):
         values[key].add(repr(value))
     keys = [key for key in values if len(values[key]) > 1 and key not in INCIDENTAL | _DERIVED]
-    return [
-        ", ".join(f"{key}={_shown(key, config[key])}" for key in keys if key in config) for config in configs
-    ]
+    keys.sort(key=lambda key: key not in _FIRST)
+    shown, rest = keys[:_MOST_SETTINGS], len(keys) - _MOST_SETTINGS
+    lists = ([f"{key}={_shown(key, config[key])}" for key in shown if key in config] for config in configs)
+    return [", ".join(parts + [f"and {rest} more"] * (rest > 0)) for parts in lists]
 
 
 def _shown(key: str, value: Any) -> str:

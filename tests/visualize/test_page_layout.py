@@ -111,7 +111,7 @@ def test_each_kind_of_report_fits_the_window_and_nothing_covers_its_transcript(
 
 def test_a_new_episode_opens_at_its_title_and_legend(page):
     page.locator(".token").last.click()
-    assert not in_view(page, ".chosen h3")
+    assert not in_view(page, ".chosen .legend")
     page.locator("tbody tr").nth(2).click()
     assert (in_view(page, ".chosen h3"), in_view(page, ".chosen .legend")) == (True, True)
     assert page.inner_text("article h3").startswith("episode 3 ")

@@ -24,10 +24,10 @@ class Shop(Simulation):
 
     @tool
     def get_order(self, order: int) -> str:
-        """Show an order."""
+        """Show an order's item and status."""
         found = self._order(order)
         self._has_looked |= order == self._row["order"] and self._orders == first_state(self._row)
-        return f"{found.item}, to {found.address}, {found.status}"
+        return f"{found.item}, {found.status}"
 
     @tool
     def cancel_order(self, order: int) -> str:
@@ -60,7 +60,13 @@ def task() -> Task:
         user=SimulatedUser(goal, scripted_customer),
         instructions=INSTRUCTIONS,
         policies={"expert": expert, "obliging": lambda text: expert(text, follows_rules=False)},
-        defaults={"max_turns": 8, "max_new_tokens": 64, "algorithm": "grpo", "learning_rate": 1e-4},
+        defaults={
+            "max_turns": 8,
+            "max_new_tokens": 64,
+            "algorithm": "grpo",
+            "learning_rate": 1e-4,
+            "max_steps": 18,
+        },
     )
 
 

@@ -248,7 +248,13 @@ def test_thinking_is_read_once_from_any_vendors_field(fields):
         ({"content": [{"type": "redacted_thinking", "data": "x"}]}, "redacted_thinking"),
         ({"role": "user", "thinking": "Hm."}, "not the assistant's"),
         ({"role": "tool", "content": [{"type": "input_image", "image_url": "a.png"}]}, "picture"),
-        ({"content": [{"type": "tool_result", "content": [{"type": "audio", "data": "AA"}]}], "role": "user"}, "Only text"),
+        (
+            {
+                "content": [{"type": "tool_result", "content": [{"type": "audio", "data": "AA"}]}],
+                "role": "user",
+            },
+            "Only text",
+        ),
         ({"weight": "heavy"}, "not a number"),
         ({"function_call": {"name": "f", "arguments": {"day": datetime(2024, 1, 31)}}}, "several ways"),
     ],
