@@ -14,15 +14,17 @@ _DOT_BITS = (0x01, 0x08), (0x02, 0x10), (0x04, 0x20), (0x40, 0x80)
 _MIN_AXIS_WIDTH = 10  # in characters, including the labels of the y axis
 
 
-def chart(curve: Curve, width: int, height: int, step: float | None = None) -> Text:
+def chart(
+    curve: Curve, width: int, height: int, step: float | None = None, exact: Curve | None = None
+) -> Text:
     """Draw the curve in `width` x `height` characters.
 
-    The title gives its value at `step`, or at the last.
+    The title gives its value at `step`, or at the last. It reads `exact`, if `curve` is averaged.
     """
     text = Text.assemble((curve.title, "bold"), no_wrap=True, overflow="crop")
     if not curve.points:
         return text + "\nNo training step has finished yet."
-    text += _readout(curve, step)
+    text += _readout(exact or curve, step)
     (low, high), (low_label, high_label) = curve.extent, _labels(curve)
     axis_width, first, last = _axis_width(curve), curve.steps[0], curve.steps[-1]
     columns, rows = max(width - axis_width, 2), max(height - 2, 1)

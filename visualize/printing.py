@@ -93,8 +93,9 @@ def show_ranking(runs: Sequence[Run]) -> None:
         pad_edge=False,
         collapse_padding=True,
     )
-    for cells in ranked.rows:
-        table.add_row(*map(Text, cells))
+    for label, settings, *others in ranked.rows:
+        table.add_row(*map(Text, [label, settings.replace(", ", "\n"), *others]))
+    table.columns[1].no_wrap = console.width >= 60  # The scores give way, because they wrap between words.
     console.print(table, "", *ranked.notes, sep="\n")
 
 

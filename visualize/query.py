@@ -4,6 +4,7 @@
 tests holds the two together.
 """
 
+import operator
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
@@ -18,9 +19,10 @@ from .tokens import SPOKEN_LABELS, Block
 NOT_SEARCHED = "The folded lines of the prompts are not searched."
 GRAMMAR: dict[str, Any] = {
     # The groups are: three kinds of quotes; a comparison and its number; a field, a gap and a value; a word.
-    "term": r"""(?:"([^"]*)"|“([^”]*)”|'([^']*)')(?!\S)"""
-    r"|reward\s*(<=|>=|<|>|==?)\s*(\S*)|(end|error|tool):(\s*)(\S+)|(\S+)",
+    "term": r"""(?:"([^"]*)"|“([^”]*)”|'([^']*)'),?(?!\S)"""
+    r"|reward\s*(<=|>=|<|>|==?|!=)\s*(\S*?),?(?!\S)|(end|error|tool):(\s*)(\S+)|(\S+)",
     "number": r"^[+-]?(?=\.?[0-9])[0-9]*(?:\.([0-9]*))?(?:e([+-]?[0-9]{1,3}))?$",
+    "edges": r"""^["“']|["”']?,?$""",
     "gap": r"[\s↵]+",
     "values": {"end": get_args(End), "error": ("any", *get_args(CallError))},
     "spoken": SPOKEN_LABELS,
@@ -31,6 +33,7 @@ GRAMMAR: dict[str, Any] = {
     },
 }
 _MESSAGES, _GAP = GRAMMAR["messages"], re.compile(GRAMMAR["gap"])
+_ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _ADDED_WORDS = "ended unscored of e"  # A transcript may show these although its record lacks them.
 
 
@@ -55,15 +58,17 @@ class Term:
             "error": [*entry.errors, *["any"] * bool(entry.errors)],
             "tool": [name.lower() for (name, _), _ in entry.calls],
         }[self.field]
-        is_exact = self.field == "tool" or self.text
-        return any(name == self.value if is_exact else name.startswith(self.value) for name in names)
+        return any(
+            name == self.value if self.field == "tool" else name.startswith(self.value) for name in names
+        )
 
     def _compares(self, score: float) -> bool:
-        """A number with two or more decimals stands for all that round to it, because lists print those."""
+        """After `=`, a number with two or more decimals stands for all that round to it, as in a list."""
         number, (decimals, exponent) = float(self.value), re.findall(GRAMMAR["number"], self.value)[0]
+        if self.field in _ORDERS:
+            return bool(_ORDERS[self.field](score, number))
         tolerance = float(f"0.5000001e{int(exponent or 0) - len(decimals)}") if len(decimals) > 1 else 0
-        is_equal = "=" in self.field and abs(score - number) <= max(tolerance, 1e-9 * abs(number))
-        return is_equal or ("<" in self.field and score < number) or (">" in self.field and score > number)
+        return (abs(score - number) <= max(tolerance, 1e-9 * abs(number))) != (self.field == "!=")
 
 
 class Filter:
@@ -108,12 +113,13 @@ def _term(query: str, *groups: str) -> Term:
         if not re.match(GRAMMAR["number"], number):
             raise TextEnvError(_MESSAGES["number"].format(sign))
         return Term("", sign, number)
+    name = re.sub(GRAMMAR["edges"], "", value) or value
     if gap:  # Both `tool: search` and a part of `Tool error: no such file` have this form.
-        return Term(f"{field}: {value}", field, value)
+        return Term(f"{field}: {value}", field, name)
     if field:
-        if not any(name.startswith(value) for name in GRAMMAR["values"].get(field, [value])):
+        if not any(known.startswith(name) for known in GRAMMAR["values"].get(field, [name])):
             raise TextEnvError(_MESSAGES["value"].format(field, ", ".join(GRAMMAR["values"][field])))
-        return Term("", field, value)
+        return Term("", field, name)
     if word.startswith("“") or (word.startswith('"') and query.count('"') % 2):
         raise TextEnvError(_MESSAGES["quote"])
     return Term(_GAP.sub(" ", word or "".join(quoted)).strip())

@@ -9,7 +9,7 @@ from typing import Any
 
 from text_env import Run, printable
 from text_env.formatting import format_estimate
-from text_env.runs.entries import step_name
+from text_env.runs.entries import step_name, step_of
 
 from .seeds import INCIDENTAL, Scores, SeedGroup, paired_difference, problem_scores
 from .verdict import model_name
@@ -46,10 +46,16 @@ def ranking(groups: Sequence[SeedGroup]) -> Ranking:
     split = max(by_split, key=lambda split: sum(map(bool, by_split[split])))
     results = by_split[split]
     scored = [(group, result) for group, result in zip(groups, results, strict=True) if result]
+    other = "test" if split == "validation" else "validation"
+    elsewhere = [
+        g for g, own, theirs in zip(groups, results, by_split[other], strict=True) if theirs and not own
+    ]
     is_comparable = all(group.scoring == scored[0][0].scoring for group, _ in scored)
+    every = [scores for _, result in scored for scores in result.scores]
+    shared = {problem: 0.0 for problem in (every[0] if every else ()) if all(problem in s for s in every)}
     rows = list(zip(groups, _differing_settings(groups), results, strict=True))
     if is_comparable:
-        rows.sort(key=lambda row: -row[2].estimate["mean"] if row[2] else float("inf"))
+        rows.sort(key=lambda row: -_score_on(shared, row[2]) if row[2] else float("inf"))
     best = rows[0][2] if is_comparable else None
     cells = [
         [
@@ -65,6 +71,11 @@ def ranking(groups: Sequence[SeedGroup]) -> Ranking:
         _basis(split, bool(scored), is_comparable),
         *(note for _, result in scored for note in result.notes),
     ]
+    notes += [f"{group.label} has only a {other} score." for group in elsewhere]
+    if is_comparable and len(shared) > 1 and any(len(scores) > len(shared) for scores in every):
+        notes.append(
+            f"The runs have different problems. Their order rests on the {len(shared):,} that all share."
+        )
     if scored:
         notes.append("The brackets hold 95% intervals.")
     if any(len(result.scores) == 1 for _, result in scored):
@@ -72,11 +83,16 @@ def ranking(groups: Sequence[SeedGroup]) -> Ranking:
     return Ranking(["run", "settings", "steps", f"{split} score", "minus the best"], cells, notes)
 
 
+def _score_on(shared: dict[Any, float], result: _Result) -> float:
+    paired = paired_difference([shared], result.scores)
+    return paired[0] if paired else float(result.estimate["mean"])
+
+
 def _basis(split: str, has_scores: bool, is_comparable: bool) -> str:
     if not has_scores:
         return "No run has a held-out score yet. To rank runs while they train, pass --eval_steps."
     if not is_comparable:
-        return "The runs are not ranked, because their tasks or judges differ."
+        return "The runs are not ranked, because their tasks, judges or characters differ."
     if split == "validation":
         return "The runs are ranked by validation."
     return (
@@ -102,6 +118,9 @@ def _result(group: SeedGroup, split: str) -> _Result | None:
     notes += [
         f"{label} has not finished, so its latest validation counts." for label in counted if not finished
     ]
+    for (run, label), steps in zip(runs, group.steps, strict=True):
+        if label in finished and (step := step_of(finished[label][0])) < run.summary.get("final_step", steps):
+            notes.append(f"{label} was last validated at step {step:,}, before its final model.")
     if len(counted) == 1:
         return _Result(scores, next(iter(counted.values()))[1], notes)
     if paired := paired_difference([dict.fromkeys(scores[0], 0.0)], scores):
@@ -157,8 +176,14 @@ def _differing_settings(groups: Sequence[SeedGroup]) -> list[str]:
     for key, value in (pair for config in configs for pair in config.items()):
         values[key].add(repr(value))
     keys = [key for key in values if len(values[key]) > 1 and key not in INCIDENTAL | _DERIVED]
-    keys.sort(key=lambda key: key not in _FIRST)
-    shown, rest = keys[:_MOST_SETTINGS], len(keys) - _MOST_SETTINGS
+    shown, rest = list[str](), len(keys) - _MOST_SETTINGS
+
+    def worth(key: str) -> tuple[int, bool]:
+        """The settings that tell the most rows apart come first."""
+        return len({repr([config.get(name) for name in (*shown, key)]) for config in configs}), key in _FIRST
+
+    for _ in keys[:_MOST_SETTINGS]:
+        shown.append(max((key for key in keys if key not in shown), key=worth))
     lists = ([f"{key}={_shown(key, config[key])}" for key in shown if key in config] for config in configs)
     return [", ".join(parts + [f"and {rest} more"] * (rest > 0)) for parts in lists]
 

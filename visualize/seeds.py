@@ -19,7 +19,7 @@ INCIDENTAL = {
     *("max_transcript_mb", "save_steps", "save_minutes", "save_total_limit"),
 }
 # With another value for one of these, a score has another meaning.
-_SCORING = "task", "task_args", "task_hash", "judge_model", "judge_rubric", "judge_weight"
+_SCORING = "task_args", "task_hash", "judge_model", "judge_rubric", "judge_weight"
 Scores = list[dict[Any, float]]
 """For each seed, its score on each problem."""
 
@@ -57,7 +57,14 @@ class SeedGroup:
     @property
     def scoring(self) -> list[Any]:
         config = self.runs[0].config
-        return [config.get(key) or None for key in _SCORING]
+        cast = (config.get("characters") or {}) | (config.get("eval_characters") or {})
+        others = {name: player for name, player in cast.items() if player not in ("policy", "start")}
+        # A task that was given in Python has no name.
+        return [
+            others,
+            config.get("task") or config.get("tools"),
+            *(config.get(key) or None for key in _SCORING),
+        ]
 
 
 def seed_groups(runs: Sequence[Run]) -> list[SeedGroup]:
@@ -137,7 +144,7 @@ def _describe(first: SeedGroup, second: SeedGroup) -> str:
     if min(len(first.scores), len(second.scores)) < 2:
         return "each group needs two finished runs with a held-out evaluation."
     if first.scoring != second.scoring or not (paired := paired_difference(first.scores, second.scores)):
-        return "they cannot be compared, because their tasks, judges or held-out problems differ."
+        return "they cannot be compared, because their tasks, judges, characters or held-out problems differ."
     mean, half, problems = paired
     return (
         f"{mean:+z.3f} in held-out score (95% interval {mean - half:+z.3f} to {mean + half:+z.3f}), over "

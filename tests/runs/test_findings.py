@@ -233,3 +233,18 @@ def test_a_run_is_not_advised_to_try_what_it_had(tmp_path):
     text = " ".join(finding.text for finding in findings)
     assert ("--warm_start" in text, "add a KL penalty" in text) == (False, False)
     assert (text.count("better demonstrations"), "raise --kl_coef" in text) == (2, True)
+
+
+def test_of_several_large_updates_the_one_before_the_fall_is_blamed(tmp_path):
+    def metrics(step):
+        return {
+            "reward/mean": step / 15 if step <= 12 else 0.1,
+            "kl/step": {1: 0.6, 12: 2.96}.get(step, 0.01),
+        }
+
+    assert found(tmp_path, metrics)[0].text.startswith("The update of step 12 ")
+
+
+def test_a_large_update_is_not_blamed_for_a_run_that_never_worked(tmp_path):
+    findings = found(tmp_path, lambda step: {"reward/mean": 0, "reward/std": 0, "kl/step": 0.6 * (step == 5)})
+    assert [finding.kind for finding in findings] == ["equal_rewards"]

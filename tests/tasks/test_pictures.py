@@ -62,6 +62,11 @@ TEXT = {"type": "text", "text": "Which?"}
         {"question": "Which?", "image": URL},
         {"question": "<image>Which?", "image": "a b.png"},
         {"question": [IMAGE, "Which?"]},
+        {"question": "Which?", "image": URL.split(",")[1]},
+        {"question": "Which?", "image": "bare"},
+        {"question": "Which?", "image": {"bytes": None, "path": "bare"}},
+        {"prompt": user(np.asarray(IMAGE), "Which?")},
+        {"messages": user({"type": "image", "image": np.asarray(IMAGE)}, TEXT)},
         {"prompt": user({"type": "image", "text": None}, TEXT), "images": [IMAGE]},
         {"prompt": user(TEXT), "image": IMAGE},
         {"messages": user({"type": "image", "image": IMAGE}, TEXT)},
@@ -72,6 +77,7 @@ TEXT = {"type": "text", "text": "Which?"}
 )
 def test_each_form_of_a_row_shows_the_same_picture(row):
     IMAGE.save("a b.png")
+    IMAGE.save("bare", "PNG")
     text = opening(row)
     gc.collect()
     assert shown(text) == [IMAGE.tobytes(), "Which?"]
@@ -84,12 +90,16 @@ def test_each_form_of_a_row_shows_the_same_picture(row):
         ({"question": "Q", "image": "https://example.com/a.png"}, "never fetched"),
         ({"question": "Q", "image": b"no picture"}, "damaged, or is not one of"),
         ({"question": "Q", "image": Image.new("F", (2, 2))}, "Convert it to RGB"),
+        ({"question": "Q", "image": IMAGE, "images": [IMAGE]}, "both 'image' and 'images'"),
+        ({"question": "Q", "image": [[0, 1], [1, 0]]}, "of type list"),
+        ({"question": "Which?", "messages": user({"type": "image", "path": "a.png"}, TEXT)}, "Choose one"),
         ({"question": "<image><image>Q", "image": IMAGE}, "places for 2 pictures.*has 1"),
         ({"messages": user({"type": "image"}, TEXT)}, "places for 1 pictures.*has 0"),
         ({"messages": [{"role": "system", "content": [IMAGE]}, *user(TEXT)]}, "only a user's message"),
     ],
 )
 def test_a_picture_that_cannot_be_shown_is_refused_with_its_row(row, message):
+    IMAGE.save("a.png")
     with pytest.raises(TextEnvError, match=message):
         opening(row)
 

@@ -5,12 +5,13 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from transformers import AutoModelForMultimodalLM, AutoProcessor
 
 import text_env
 from tests import chat, pictures, tiny
-from text_env import Task, TextEnvError
+from text_env import Call, Task, TextEnvError
 from text_env.cli.main import main
 from text_env.records.picture import LABEL, is_picture_token
 
@@ -74,7 +75,7 @@ def test_the_size_suits_the_pictures_and_an_export_keeps_it(side, size, dialect)
     assert run.config["picture_size"] == size
     prompt = text_env.load_agent(run).ask([rows[0]["image"], "Which?"]).histories[0].segments[0]
 
-    processor = AutoProcessor.from_pretrained(text_env.export(run, "export"))
+    processor = AutoProcessor.from_pretrained(text_env.export(shutil.copytree(run.final, "copy"), "export"))
     content = [{"type": "image", "image": rows[0]["image"]}, {"type": "text", "text": "Which?"}]
     messages = [{"role": "user", "content": content}]
     (ids,) = processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=True)
@@ -121,9 +122,28 @@ def test_a_warm_start_reads_the_pictures_of_chat_logs():
                 {"role": "assistant", "content": "ab"[n]},
             ]
             print(json.dumps({"messages": messages, "images": [f"{n}.png"]}), file=file)
-    task = Task(data=[{"question": f"What is {n}?", "answer": "a"} for n in range(20)])
+    # The held-out rows ask the same about other pictures.
+    rows = [{"question": "Which?", "photo": pictures.picture(n), "answer": "a"} for n in range(20)]
+    task = Task(data=rows, columns={"image": "photo"})
     settings = {"warm_start_epochs": 60, "warm_start_learning_rate": 3e-3, "use_peft": False, "max_steps": 0}
     model = pictures.save("model", "llava")
     run = text_env.train(task, model=model, warm_start="logs/logs.jsonl", eval_episodes=0, **settings)
     agent = text_env.load_agent(run, max_new_tokens=4)
     assert [agent.ask([pictures.picture(100 + n), "Which?"]).answer for n in range(2)] == ["a", "b"]
+
+
+def test_a_warm_start_from_a_script_keeps_the_pictures_of_all_its_episodes():
+    class Fresh(pictures.Gallery):
+        def start(self, seed):
+            super().start(seed)
+            return np.asarray(pictures.picture(seed, (20, 20)))
+
+    def expert(_):
+        while True:
+            yield Call("go", {"to": 2})
+
+    task = Task(simulation=Fresh, policies={"expert": expert}, defaults=pictures.task.defaults)
+    settings = {"warm_start_episodes": 4, "max_steps": 0, "eval_episodes": 0}
+    run = text_env.train(task, model=pictures.save("model", "llava"), warm_start="expert", **settings)
+    assert run.summary["warm_start"]["episodes"] == 4
+    assert "error" not in {result.status for result in text_env.check(task, exploit_seconds=0, episodes=2)}

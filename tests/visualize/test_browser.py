@@ -169,3 +169,11 @@ async def test_a_comparison_has_the_rewards_in_its_titles(run):
     async with browse(run) as pilot:
         shown = await screen(pilot, "3")
         assert ("before: reward 0.000" in shown, "after: reward 1.000" in shown) == (True, True)
+
+
+@async_test
+async def test_the_readout_of_a_long_run_is_one_steps_own_value(tmp_path):
+    lines = (f'{{"step": {n}, "reward/mean": {1339 * (n == 999)}}}\n' for n in range(1, 1001))
+    ((run := stored.empty(tmp_path / "run")).path / "metrics.jsonl").write_text("".join(lines))
+    async with browse(run) as pilot:
+        assert "reward  1,339 at step 999" in await screen(pilot, "left")

@@ -177,3 +177,19 @@ def test_a_picture_is_drawn_also_during_a_search(page_of, tmp_path, width):
     page = page_of(run, address="#query=see", width=width)
     assert page.locator(".text img").first.evaluate("image => image.naturalWidth") == 900
     assert page.evaluate("document.documentElement.scrollWidth") == width
+
+
+def test_a_link_shows_its_episode_although_the_filters_would_hide_it(page_of, run, width):
+    page = page_of(run, address="#episode=after.2", mode="advantage", width=width)
+    assert page.inner_text(".chosen h3") == "episode 2 of the evaluation after training"
+
+
+def test_the_readout_has_a_value_for_each_of_two_long_runs_of_unequal_length(page_of, tmp_path, width):
+    runs = [stored.empty(tmp_path / name, max_steps=steps) for name, steps in (("a", 1000), ("b", 1300))]
+    for run in runs:
+        lines = (f'{{"step": {n + 1}, "reward/mean": 0.5}}\n' for n in range(run.config["max_steps"]))
+        (run.path / "metrics.jsonl").write_text("".join(lines))
+    page = page_of(*runs, width=width)
+    for key in "Home", "ArrowRight", "ArrowRight", "ArrowRight":
+        page.press("figure svg", key)
+        assert readout(page).endswith("a: 0.5 ● b: 0.5")

@@ -62,6 +62,8 @@ def test_runs_are_ranked_by_validation_with_their_settings_and_paired_difference
         ({"test": [0, 0], "eval_split": "validation"}, {"validation": [1, 1]}, "ba", "ranked by validation"),
         ({}, {"validation": [1, 1], "finished": False}, "ba", "b has not finished"),
         ({"test": [0, 0]}, {"test": [1, 1], "task": "other"}, "ab", "not ranked"),
+        ({"test": [0, 0]}, {"test": [1, 1], "eval_characters": {"rival": "random"}}, "ab", "not ranked"),
+        ({"test": [1, 1]}, {"validation": [0, 0]}, "ba", "a has only a test score"),
         ({}, {}, "ab", "No run has a held-out score"),
     ],
 )
@@ -96,3 +98,16 @@ def test_counts_are_drawn_as_rates():
     lines = [{"step": n, "episodes": 8 * n, "tool/errors": 2 * n, "ends/done": 8 * n} for n in (1, 2)]
     assert curve(lines, "tool/errors").points == [(1, 0.25), (2, 0.25)]
     assert (curve(lines, "ends/done").title, curve(lines, "ends/done").latest) == ("ends/done per episode", 1)
+
+
+def test_runs_with_different_numbers_of_problems_are_ranked_on_those_that_they_share(tmp_path):
+    table = ranked(
+        trained(tmp_path / "few", [0.7, 0.8], lam=1), trained(tmp_path / "many", [1, 1, 0, 0, 0, 0])
+    )
+    assert [(row[0], row[4][:6]) for row in table.rows] == [("many", "best"), ("few", "-0.250")]
+    assert "the 2 that all share" in " ".join(table.notes)
+
+
+def test_a_validation_from_before_the_last_step_is_marked(tmp_path):
+    stored.add_step(run := trained(tmp_path / "a", [1, 1]), 2)
+    assert "a was last validated at step 1, before its final model." in ranked(run).notes

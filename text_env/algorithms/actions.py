@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ..models.policy import Context
 from ..records.episode import Episode
+from ..records.picture import pictures_in
 from ..records.segment import TokenSet
 
 Column = Literal["logprobs", "values", "advantages", "kls", "teacher_kls", "sampler_logprobs"]
@@ -45,7 +46,8 @@ def contexts_of(episode: Episode) -> list[Context]:
                 actions += range(start, position)
                 allowed += segment.allowed or [None] * (position - start)
         if actions:
-            contexts.append(Context(history.token_ids, actions, allowed=allowed if any(allowed) else ()))
+            sets, pictures = allowed if any(allowed) else (), pictures_in(history.text)
+            contexts.append(Context(history.token_ids, actions, allowed=sets, pictures=pictures))
     return contexts
 
 

@@ -5,6 +5,7 @@ import math
 import re
 import shutil
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,6 @@ from ..config.secrets import without_secrets
 from ..errors import TextEnvError
 from ..models.loading.source import ModelSource, eos_ids, without_progress_bars
 from ..models.policy import window_of
-from ..records.picture import FOLDER
 from ..runs import atomic
 from ..runs.base_model import base_of
 from ..runs.entries import step_of
@@ -92,12 +92,12 @@ def _write(
     model, published = source.load_merged(trained_in, config["load_in_4bit"]), published_folder(source)
     ends = eos_ids(model, source.tokenizer)
     trained, processor = TrainedFormat.of(config, source.tokenizer, ends), source.tower.processor
-    processor.size = config.get("picture_size")
-    has_pictures = bool(processor.size) or (run_around(folder) / FOLDER).is_dir()
-    template, ends = trained.template(processor.form if has_pictures else ""), ends | trained.dialect.end_ids
+    processor.size, picture_text, picture_options = config.get("picture_size"), "", {}
+    with suppress(TextEnvError):  # A model that cannot be shown pictures needs neither.
+        picture_text, picture_options = processor.form, processor.options
+    template, ends = trained.template(picture_text), ends | trained.dialect.end_ids
     copy_files(published, source, out)
-    if has_pictures:
-        write_picture_options(out, processor.options)
+    write_picture_options(out, picture_options)
     weights_dtype = write_weights(model, published, out, dtype)
     (out / BASE_TEMPLATE_FILE).write_text(json.dumps(source.tokenizer.chat_template), "utf-8")
     shutil.rmtree(out / "additional_chat_templates", ignore_errors=True)

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers.activations import GELUTanh, NewGELUActivation
 
+from ..records.picture import Picture
 from .attention.grouping import group
 from .attention.interface import supports_block_attention
 from .attention.prefix_tree import PrefixTree
@@ -45,6 +46,8 @@ class Context:
     """For a seq2seq model, the number of leading tokens that went to its encoder."""
     allowed: Allowed = ()
     """For each action, the tokens that a constraint allowed. It is empty if there was no constraint."""
+    pictures: Sequence[Picture] = ()
+    """The pictures that its tokens stand for. They stay in memory for as long as the context does."""
 
     @property
     def inputs(self) -> list[int]:

@@ -14,6 +14,7 @@ from .evidence import (
     PHASE,
     Evidence,
     Finding,
+    Lines,
     RunReader,
     mean_of,
     mean_reward,
@@ -58,16 +59,24 @@ def find(run: RunReader) -> list[Finding]:
 def _with_cause(evidence: Evidence, found: list[Finding]) -> list[Finding]:
     """If the run never recovered from one large update, report that update in place of its symptoms."""
     lines = evidence.lines
-    index = next((i for i, line in enumerate(lines[:-1]) if (line.get("kl/step") or 0) > _LARGE_KL), None)
-    if index is None:
-        return found
     # A step's episodes are played before its update.
-    before, after = lines[: index + 1][-MIN_SPAN:], lines[index + 1 :][-len(evidence.late) :]
-    fall = mean_reward(before) - mean_reward(after)
-    failed_before = 2 * mean_of(before, "tool/errors") > mean_of(before, "tool/calls")
-    symptoms = _SYMPTOMS.keys() - ({"tool_fails"} if failed_before else set())
+    spans = {
+        index: (
+            lines[max(index + 1 - MIN_SPAN, 0) : index + 1],
+            lines[max(index + 1, len(lines) - len(evidence.late)) :],
+        )
+        for index, line in enumerate(lines[:-1])
+        if (line.get("kl/step") or 0) > _LARGE_KL
+    }
+    falls = {
+        i: fall for i, (early, late) in spans.items() if (fall := mean_reward(early) - mean_reward(late)) > 0
+    }
+    if not falls:
+        return found
+    before, after = spans[index := max(falls, key=falls.__getitem__)]
+    symptoms = _SYMPTOMS.keys() - _already_there(before, after)
     seen = list(dict.fromkeys(_SYMPTOMS[finding.kind] for finding in found if finding.kind in symptoms))
-    if not (fall > mean_of(before, "reward/std") / 2 or (fall >= 0 and any(seen))):
+    if not (falls[index] > mean_of(before, "reward/std") / 2 or any(seen)):
         return found
     text = (
         f"The update of step {lines[index]['step']} moved the policy by a KL of "
@@ -78,6 +87,20 @@ def _with_cause(evidence: Evidence, found: list[Finding]) -> list[Finding]:
     advice = "Lower --learning_rate" + " or --ppo_epochs" * (evidence.config.get("ppo_epochs", 1) > 1)
     cause = Finding("collapse", f"{text}{advice}.", evidence.entries(lines[index + 1 : index + 2])[:3])
     return [cause, *(finding for finding in found if finding.kind not in symptoms)]
+
+
+def _already_there(before: Lines, after: Lines) -> set[str]:
+    """Return the symptoms that the steps before an update had too."""
+    calls, cut_off = (
+        mean_of(before, "tool/calls"),
+        sum(sum(numbers_of(before, f"ends/{end}")) for end in _CUT_OFF),
+    )
+    had = {
+        "tool_fails": 2 * mean_of(before, "tool/errors") > calls,
+        "tool_unused": calls <= 2 * mean_of(after, "tool/calls"),
+        "cut_off": 2 * cut_off > sum(numbers_of(before, "episodes")),
+    }
+    return {kind for kind, was_there in had.items() if was_there}
 
 
 def unchecked(run: RunReader) -> str | None:

@@ -53,6 +53,7 @@ def read_picture(value: Any) -> Picture:
     if hasattr(value, "getpixel"):
         return _from_image(value)
     if hasattr(value, "savefig"):
+        value = getattr(value, "figure", value)  # seaborn's grids contain a figure.
         check_pixels(*(int(side * value.dpi) for side in value.get_size_inches()))
         value.savefig(file := io.BytesIO(), format="png", dpi=value.dpi, metadata={"Software": None})
         return from_file(file.getvalue())

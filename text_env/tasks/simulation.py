@@ -9,6 +9,7 @@ from typing import Any, TypeVar, overload
 from ..errors import TextEnvError
 from ..records.episode import Call, Episode, Turn
 from . import characters
+from .data.cells import BadCell
 from .pictures import illustrated
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -32,7 +33,11 @@ class Outcome:
     def __post_init__(self) -> None:
         if isinstance(self.new_context, str | None):
             return
-        if (opening := illustrated(self.new_context)) is None:
+        try:
+            opening = illustrated(self.new_context)
+        except BadCell as error:
+            raise ValueError(f"`new_context` {error}.") from None
+        if opening is None:
             raise TextEnvError(
                 f"`new_context` must be the text that starts the new context, but is {self.new_context!r}."
             )

@@ -50,8 +50,12 @@ class Chart(Widget):
     def curve(self) -> Curve:
         return curve(self.lines, self.key, 2 * self.size.width + 2)
 
+    @property
+    def exact(self) -> Curve:
+        return curve(self.lines, self.key, len(self.lines) + 1)
+
     def render(self) -> Text:
-        return chart(self.curve, self.size.width, self.size.height, self.step)
+        return chart(self.curve, self.size.width, self.size.height, self.step, self.exact)
 
     def on_mouse_move(self, event: events.MouseMove) -> None:
         if (offset := event.get_content_offset(self)) and self.curve.points:
@@ -59,7 +63,7 @@ class Chart(Widget):
             self.refresh()
 
     def move(self, offset: int) -> None:
-        if steps := (shown := self.curve).steps:
+        if steps := (shown := self.exact).steps:
             index = steps.index(shown.nearest(self.step)) + offset
             self.step = None if index >= len(steps) - 1 else steps[max(index, 0)]
             self.refresh()

@@ -46,8 +46,10 @@ function series(curve, index, x, y) {
 
 // Returns one line of a readout.
 function valuesAt(step, curve, index) {
-  const [point, band, validation] = [curve.points, curve.band, curve.validation].map((points) =>
-    points.find(([at]) => at === step)?.slice(1).map((value) => formatNumber(value)));
+  // Long curves are averaged, each over spans of its own, so the nearest point counts.
+  const nearest = (points) => points[0]?.[0] <= step && step <= points.at(-1)[0] && points.reduce((a, b) => (Math.abs(b[0] - step) < Math.abs(a[0] - step) ? b : a));
+  const [point, band, validation] = [nearest(curve.points), nearest(curve.band), curve.validation.find(([at]) => at === step)]
+    .map((found) => found && found.slice(1).map((value) => formatNumber(value)));
   const parts = [
     point && `${point[0]}${band && band[0] !== band[1] ? ` (${band.join(" to ")})` : ""}`,
     validation && `◇ ${validation[0]} (${validation[1]} to ${validation[2]})`,

@@ -15,6 +15,7 @@ const list = { scopes: new Map(), columns: [], episodes: [] };
 
 // A link may name an episode that this report lacks. No other is shown in its place.
 const isLacking = () => Boolean(state.episode) && !run().episodes.some((episode) => idOf(episode) === state.episode);
+const isFilteredOut = () => Boolean(state.episode) && !isLacking() && !list.episodes.some((episode) => idOf(episode) === state.episode);
 const shownEpisode = () => (isLacking() ? undefined : list.episodes.find((episode) => idOf(episode) === state.episode) ?? list.episodes[0]);
 
 // Returns what the "Look in" menu offers: several files together, and then each file.

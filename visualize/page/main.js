@@ -11,6 +11,11 @@ function draw() {
 function drawAddress() {
   readAddress();
   draw();
+  if (isFilteredOut()) { // A link shows its episode, whatever the filters are.
+    Object.assign(state, { scope: "all", end: "", errors: "", query: "" });
+    draw();
+  }
+  if (isLacking()) $("#lacking").scrollIntoView({ block: "center" });
 }
 
 drawOverview();
@@ -20,5 +25,4 @@ setUpReader();
 drawAddress();
 addEventListener("popstate", drawAddress);
 // A link that names an episode opens there. After a reload, the browser restores the scroll position instead.
-if (isLacking()) $("#lacking").scrollIntoView({ block: "center" });
-else if (state.episode && performance.getEntriesByType("navigation")[0].type === "navigate") enterReader();
+if (state.episode && !isLacking() && performance.getEntriesByType("navigation")[0].type === "navigate") enterReader();

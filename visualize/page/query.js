@@ -24,11 +24,12 @@ function parseQuery(query) {
 function termOf(query, [, double, curly, single, sign, number, field, gap, value, word = ""]) {
   if (sign && !NUMBER.test(number)) throw filterError("number", sign);
   if (sign) return { field: sign, value: number };
-  if (gap) return { text: `${field}: ${value}`, field, value };
+  const name = value?.replace(new RegExp(GRAMMAR.edges, "g"), "") || value;
+  if (gap) return { text: `${field}: ${value}`, field, value: name };
   if (field) {
-    const names = GRAMMAR.values[field] ?? [value];
-    if (!names.some((name) => name.startsWith(value))) throw filterError("value", field, names.join(", "));
-    return { field, value };
+    const names = GRAMMAR.values[field] ?? [name];
+    if (!names.some((known) => known.startsWith(name))) throw filterError("value", field, names.join(", "));
+    return { field, value: name };
   }
   if (word.startsWith("“") || (word.startsWith('"') && query.split('"').length % 2 === 0)) throw filterError("quote");
   return { text: (double ?? curly ?? single ?? word).replace(GAP, " ").trim() };
@@ -38,19 +39,19 @@ const isComparison = (field) => /[<=>]/.test(field);
 const describeTerm = ({ text, field, value }) =>
   [field && (isComparison(field) ? `reward${field}${value}` : `${field}:${value}`), text && `“${text}”`].filter(Boolean).join(" or ");
 
-function matchesField(episode, { text, field, value }) {
+function matchesField(episode, { field, value }) {
   if (!field) return false;
   if (isComparison(field)) return episode.score !== null && compares(episode.score, field, value);
   const errors = Object.keys(episode.errors);
   const names = { end: [episode.end], error: errors.length ? [...errors, "any"] : [], tool: episode.tools.map((name) => name.toLowerCase()) };
-  return names[field].some((name) => (field === "tool" || text ? name === value : name.startsWith(value)));
+  return names[field].some((name) => (field === "tool" ? name === value : name.startsWith(value)));
 }
 
 function compares(score, sign, value) {
   const number = Number(value), [, decimals = "", exponent = 0] = value.match(NUMBER);
   const tolerance = decimals.length > 1 ? Number(`0.5000001e${exponent - decimals.length}`) : 0;
-  const isEqual = sign.includes("=") && Math.abs(score - number) <= Math.max(tolerance, 1e-9 * Math.abs(number));
-  return isEqual || (sign.includes("<") && score < number) || (sign.includes(">") && score > number);
+  const isEqual = Math.abs(score - number) <= Math.max(tolerance, 1e-9 * Math.abs(number));
+  return { "<": score < number, "<=": score <= number, ">": score > number, ">=": score >= number, "!=": !isEqual }[sign] ?? isEqual;
 }
 
 function searchedText(episode) {

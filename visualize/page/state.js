@@ -10,7 +10,7 @@ const DEFAULTS = {
   errors: "",
   query: "",
   sort: "-step", // A minus sign means descending.
-  episode: "", // An episode's id. If it is empty or filtered out, the first row is shown.
+  episode: "", // An episode's id. If it is empty, the first row is shown.
   baseline: "before",
   colour: data.mode,
   paired: "yes",
@@ -41,6 +41,7 @@ function restrict(name, allowed) {
 function choose(changes, isSmall = false) {
   Object.assign(state, changes);
   draw();
+  if (isFilteredOut()) state.episode = "";
   const address = `#${new URLSearchParams(Object.entries(state).filter(([name, value]) => value !== DEFAULTS[name]))}`;
   if (address !== (location.hash || "#")) history[isSmall ? "replaceState" : "pushState"](null, "", address);
 }

@@ -31,7 +31,12 @@ class Named:
     "value",
     [
         *([["You see:", PICTURE]], {"frame": (PICTURE,)}, Record(PICTURE)),
-        *(np.zeros((3, 64, 64), np.uint8), [Unscored("No.")], {"result": Outcome("Hi.")}),
+        *(
+            np.zeros((3, 64, 64), np.uint8),
+            {"bytes": None, "path": "a.png"},
+            [Unscored("No.")],
+            {"result": Outcome("Hi.")},
+        ),
     ],
     ids=lambda value: type(value).__name__,
 )

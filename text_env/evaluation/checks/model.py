@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from ...errors import TextEnvError
+from ...models.pictures.processor import ReadsOnlyText
 from ...rollout.players.scripted import ScriptedPlayer
 from ...rollout.runner import Runner
 from ...rollout.scoring.judges.judge import judge_for
@@ -13,6 +14,15 @@ _GROUP_SIZE = 4
 
 
 def check_window(trial: Trial) -> Iterator[Result]:
+    try:
+        yield from _check_window(trial)
+    except ReadsOnlyText:
+        if trial.has_model:
+            raise
+        yield Result("window", "skipped", "The task shows pictures. Pass a model that can see them.")
+
+
+def _check_window(trial: Trial) -> Iterator[Result]:
     from ...models.loading.source import ModelSource
     from ...models.policy import window_of
     from ...rollout.setup import check_prompts

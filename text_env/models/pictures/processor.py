@@ -18,6 +18,10 @@ PROCESSORS = WeakKeyDictionary[Any, "PictureProcessor"]()
 """The processor that goes with each tokenizer."""
 
 
+class ReadsOnlyText(TextEnvError):
+    """A model without a vision tower was given a picture."""
+
+
 class Origin(NamedTuple):
     """A checkpoint that has a vision tower."""
 
@@ -50,7 +54,7 @@ class PictureProcessor:
             with suppress(OSError, ValueError):
                 if hasattr(config := AutoConfig.from_pretrained(name, revision=revision), "vision_config"):
                     return Origin(name, revision, config)
-        raise TextEnvError(
+        raise ReadsOnlyText(
             f"There is a picture to show, but {self._model.name} reads only text. Use a vision-language "
             "model, such as HuggingFaceTB/SmolVLM-256M-Instruct, or describe the picture in words."
         )

@@ -98,7 +98,7 @@ def _parts(value: Any) -> Iterator[Any]:
 def _contents(value: Any, is_outermost: bool) -> list[Any] | None:
     kind: Any = type(value)
     has_own_text = is_outermost and kind.__str__ not in (object.__str__, BaseModel.__str__)
-    if has_own_text or isinstance(value, Outcome | Unscored):
+    if has_own_text or isinstance(value, Outcome | Unscored) or _is_undrawn(value):
         return None
     if isinstance(value, dict):
         return [*value, *value.values()]
@@ -115,7 +115,9 @@ def _contents(value: Any, is_outermost: bool) -> list[Any] | None:
 
 
 def _is_undrawn(value: Any) -> bool:
-    """Whether a value is a Plotly figure, or a frame with its channels first."""
+    """Whether a value is a Plotly figure, a frame with its channels first, or only an image's path."""
+    if isinstance(value, dict):
+        return value.keys() == {"bytes", "path"} and not isinstance(value["bytes"], int)
     is_frame = str(getattr(value, "dtype", "")).endswith("uint8") and len(getattr(value, "shape", ())) == 3
     return hasattr(type(value), "to_image") or (is_frame and "..." in str(value))
 

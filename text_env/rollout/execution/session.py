@@ -78,8 +78,8 @@ class Session:
         self._user = UserSide(self._task.user, self._row) if self._task.user else None
         if self._user is None:
             return opening
-        scene = with_labels("The simulation's start", self._not_async(opening) or "")
-        return holding_pictures(self._user.open(scene))
+        scene = with_labels("The simulation's start", self._not_async(opening))
+        return holding_pictures(self._user.open(scene or ""))
 
     def pausable(self, function: Callable[[], Any]) -> Any:
         """Call `function`, and return its result or its first question to a character."""

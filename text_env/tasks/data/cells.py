@@ -5,7 +5,7 @@
 
 import json
 import math
-from collections.abc import Iterable, Mapping, Set
+from collections.abc import Callable, Iterable, Mapping, Set
 from datetime import date, datetime, time, timedelta
 from enum import Enum
 from numbers import Number
@@ -18,20 +18,23 @@ class BadCell(ValueError):
     """A cell cannot be used. The message is a clause that follows the name of the cell."""
 
 
-def plain(cell: Any) -> Any:
-    """Return a cell with its arrays as lists, its scalars as Python's, and its missing values as None."""
+def plain(cell: Any, keeps: Callable[[Any], bool] | None = None) -> Any:
+    """Return a cell with its arrays as lists, its scalars as Python's, and its missing values as None.
+
+    `keeps` says which arrays stay as they are.
+    """
     if type(cell) in _PLAIN_TYPES:
         return cell
     if isinstance(cell, Enum):
         return plain(cell.value)
     if isinstance(cell, Mapping):
-        return {plain(key): plain(value) for key, value in cell.items()}
+        return {plain(key): plain(value, keeps) for key, value in cell.items()}
     if isinstance(cell, Set):
         return sorted(map(plain, cell), key=repr)
     if isinstance(cell, list | tuple):
-        return list(map(plain, cell))
+        return [plain(item, keeps) for item in cell]
     if hasattr(cell, "tolist"):
-        return _from_array(cell)
+        return cell if keeps and keeps(cell) else _from_array(cell)
     return None if is_blank(cell) and not isinstance(cell, str | bytes) else cell
 
 

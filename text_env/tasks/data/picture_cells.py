@@ -1,6 +1,7 @@
 """Reads the pictures of a row's `image` or `images` column, and those that are parts of its messages."""
 
 import json
+import os
 import re
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
@@ -16,7 +17,8 @@ PLACEHOLDER = "<|picture|>"
 """A part without data becomes this text, until a picture from a column takes its place."""
 # A placeholder was joined as a text, with line breaks. LLaVA's data sets write the second form.
 _PLACE = re.compile(f"\n?{re.escape(PLACEHOLDER)}\n?|<image>")
-_FILE = re.compile(r"\Adata:|\Ahttps?://|\.(png|jpe?g|gif|webp|bmp|tiff?|heic|avif|svg)\s*\Z", re.I)
+_FILE = re.compile(r"\Adata:|\Ahttps?://|\.(png|jpe?g|jfif|gif|webp|bmp|tiff?|heic|avif|svg)\s*\Z", re.I)
+_BASE64_FILE = re.compile(r"iVBORw0KGgo|/9j/|R0lGOD|UklGR")  # PNG, JPEG, GIF and WebP begin so.
 _DATA_URL = re.compile(r"data:[^,]{0,100};base64,", re.I)
 
 
@@ -40,7 +42,10 @@ def part_picture(part: Mapping[str, Any], folder: Path | None) -> Picture | str:
 
 def with_pictures(row: Mapping[str, Any], messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Put the columns' pictures where the messages mark them, or else before the user's first text."""
-    cells = next(filter(None, (list(_cells(row.get(name))) for name in PICTURE_COLUMNS[::-1])), [])
+    one, several = (list(_cells(row.get(name), folder_of(row))) for name in PICTURE_COLUMNS)
+    if one and several:
+        raise BadCell("has pictures in both 'image' and 'images'. Remove one of the columns")
+    cells = one or several
     if not cells and not any(PLACEHOLDER in message["content"] for message in messages):
         return messages
     pictures, messages = [_read(cell, folder_of(row)) for cell in cells], list(map(dict, messages))
@@ -55,17 +60,19 @@ def with_pictures(row: Mapping[str, Any], messages: list[dict[str, Any]]) -> lis
     return messages
 
 
-def _cells(cell: Any) -> Iterator[Any]:
+def _cells(cell: Any, folder: Path) -> Iterator[Any]:
     """A column named `image` may also name a container, so its value decides."""
     if isinstance(cell, str) and cell.lstrip().startswith("["):
         with suppress(ValueError, RecursionError):
             cell = json.loads(cell)
     if isinstance(cell, list | tuple) or str(getattr(cell, "dtype", "")) == "object":
-        yield from (picture for item in cell for picture in _cells(item))
+        for item in cell:
+            yield from [item] if isinstance(item, list) else _cells(item, folder)
     elif isinstance(cell, Mapping):
-        yield from _cells(cell.get("bytes") or cell.get("path") or cell.get("url"))
+        yield from list(filter(None, map(cell.get, ("bytes", "path", "url", "src"))))[:1]
     elif isinstance(cell, str):
-        yield from [cell] if _FILE.search(cell) or (cell.startswith("[") and _FILE.search(cell[:-2])) else []
+        is_named = _FILE.search(cell[:-2] if cell.startswith("[") else cell) or _BASE64_FILE.match(cell)
+        yield from [cell] if is_named or os.path.isfile(folder / cell) else []  # noqa: PTH113  (for long names)
     elif isinstance(cell, bytes | Path) or getattr(cell, "ndim", 0) > 1 or is_picture(cell):
         yield from [] if is_blank(cell) else [cell]
 
@@ -77,6 +84,8 @@ def _read(value: Any, folder: Path | None) -> Picture:
         return read_picture(value)
     if isinstance(value, str) and (prefix := _DATA_URL.match(value)):
         return from_base64(value[prefix.end() :])
+    if isinstance(value, str) and _BASE64_FILE.match(value):
+        return from_base64(value)
     if folder is None:
         raise BadCell("has a picture that is not a `data:` address with base64. No URL or file is opened")
     if not isinstance(value, str | Path):

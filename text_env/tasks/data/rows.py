@@ -4,10 +4,11 @@ from collections import ChainMap
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, ClassVar
 
 from ...errors import TextEnvError, users_code
-from ..pictures import illustrated
+from ..pictures import illustrated, is_picture
 from ..rewards.answers import BuiltinReward
 from ..rewards.numerals import check_separators
 from .cells import BadCell, as_text, is_blank, plain
@@ -16,7 +17,7 @@ from .identity import Identify, cells_of, digest, identity_of, text_of
 from .picture_cells import PICTURE_COLUMNS, folder_of, with_pictures
 
 Row = Mapping[str, Any]
-COLUMNS = "question", "messages", "answer", "level", "tolerance", "split"
+COLUMNS = "question", "messages", "answer", "level", "tolerance", "split", "image"
 _SHAREGPT_COLUMN, _TRL_COLUMN = "conversations", "prompt"
 
 
@@ -111,7 +112,7 @@ class RowReader:
         if log is None and type(original) is str and "{" not in original:
             return {}  # Most rows need nothing, and a file may have millions.
         try:
-            question = illustrated(original) or plain(original)
+            question = illustrated(original) or plain(original, is_picture)
         except BadCell as error:
             raise TextEnvError(f"{place}: the question {error}.") from None
         if isinstance(question, list) or (
@@ -121,7 +122,7 @@ class RowReader:
         if not is_blank(log):
             if is_blank(question) or self.columns.keys() & {"question", "messages"} == {"messages"}:
                 return self._conversation(log, row, place)
-            if not is_chosen and _says_more(log, question):
+            if not is_chosen and _says_more(log, question, folder_of(row)):
                 raise TextEnvError(
                     f"{place} has both a question and a conversation that differs from it. Choose one, with "
                     f'columns={{"question": "question"}} or columns={{"messages": "{log_column}"}}.'
@@ -208,10 +209,10 @@ def _ends_with_reply(messages: Sequence[Message]) -> bool:
     return messages[-1]["role"] == "assistant" and "tool_calls" not in messages[-1]
 
 
-def _says_more(log: Any, question: Any) -> bool:
+def _says_more(log: Any, question: Any, folder: Path) -> bool:
     """Return whether a cell is a conversation that would show the model more than the question does."""
     try:
-        messages = read_messages(log)
+        messages = read_messages(log, folder=folder)
         shown = messages[:-1] if _ends_with_reply(messages) else messages
         return any(message["content"].strip() != as_text(question).strip() for message in shown)
     except BadCell:

@@ -57,7 +57,7 @@ class HeldOutTexts:
         else:
             rows = (questions.row(problem) for problem in self._first(task, "test", "validation"))
         column = "question" if questions.reader.shows_question else questions.columns[0]
-        yield from (_words(cells_of(row, [column]).get(column, "")) for row in rows)
+        yield from (_words(cells_of(questions.reader.shown(row), [column]).get(column, "")) for row in rows)
 
     def _openings(self, task: Task) -> set[Words]:
         """An opening that training problems have too, such as "Your move.", gives nothing away."""

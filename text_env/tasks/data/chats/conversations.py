@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Self
 
 from ....records.picture import holding_pictures
+from ...pictures import is_picture
 from ..cells import BadCell, as_text, plain
 from .messages import ROLES, Message as Message, from_json, read_message
 from .padding import shows_padding, without_padding
@@ -58,7 +59,7 @@ def read_messages(cell: Any, strict: bool = True, folder: Path | None = None) ->
     Clients of an API send back whatever their library adds to a message, so a request is not `strict`.
     A picture may be a path only if there is a `folder` for it to begin in.
     """
-    if isinstance(items := plain(cell), str | bytes):
+    if isinstance(items := plain(cell, is_picture), str | bytes):
         items = from_json(items)
     if not isinstance(items, list) or not items:
         raise BadCell(f"must be a list of objects or its JSON text, but are {cell!r:.80}")
