@@ -61,8 +61,13 @@ def dspy(model, question):
     import dspy
 
     dspy.configure(lm=dspy.LM(f"openai/{model}"))
-    signature = dspy.Signature("question -> report: Report", INSTRUCTIONS, custom_types={"Report": Report})
-    return dspy.ReAct(signature, [stock], max_iters=1)(question=question).report
+    # Without a schema to hold it to, so small a model cannot write ReAct's nested fields.
+    item = dspy.Predict("question -> item_name: str")(question=question).item_name
+    result = dspy.Tool(stock)(item=item)
+    return Report(
+        item=item,
+        count=dspy.Predict("question, result -> count: int")(question=question, result=result).count,
+    )
 
 
 if __name__ == "__main__":
