@@ -36,6 +36,7 @@ benchmark: .venv/installed-for-tests .venv-trl/installed
 	$(BIN)/python -m benchmarks.speed --trl_python $(TRL_PYTHON) $(ARGS)
 	$(BIN)/python -m benchmarks.scaling
 	$(BIN)/python -m benchmarks.hybrid
+	$(BIN)/python -m benchmarks.pictures
 	$(BIN)/python -m benchmarks.kernel_count
 	$(BIN)/python -m benchmarks.sharding
 	$(BIN)/python -m benchmarks.turn_cost
@@ -51,7 +52,7 @@ gpu-check:
 
 .venv/installed: requirements.txt pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install -c requirements.txt -e ".[babyai,endpoint,forecast,gymnasium,math,mcp,openenv,pettingzoo,plot,python,search,serve]"
+	$(BIN)/python -m pip install -c requirements.txt -e ".[babyai,endpoint,forecast,gymnasium,math,mcp,openenv,pettingzoo,pictures,plot,python,search,serve]"
 	echo installed > $@
 
 .venv/installed-for-tests: .venv/installed

@@ -64,7 +64,7 @@ def ours() -> str:
 
 
 def theirs() -> str:
-    processor = AutoProcessor.from_pretrained(_MODEL)  # type: ignore[no-untyped-call]
+    processor = AutoProcessor.from_pretrained(_MODEL)
     processor.image_processor.size["longest_edge"] = _TILE
     with tempfile.TemporaryDirectory() as scratch:
         config = trl.GRPOConfig(  # type: ignore[attr-defined]

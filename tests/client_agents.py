@@ -64,10 +64,7 @@ def dspy(model, question):
     # Without a schema to hold it to, so small a model cannot write ReAct's nested fields.
     item = dspy.Predict("question -> item_name: str")(question=question).item_name
     result = dspy.Tool(stock)(item=item)
-    return Report(
-        item=item,
-        count=dspy.Predict("question, result -> count: int")(question=question, result=result).count,
-    )
+    return dspy.Predict("question, result -> count: int")(question=question, result=result).count
 
 
 if __name__ == "__main__":

@@ -32,7 +32,8 @@ GRAMMAR: dict[str, Any] = {
         "quote": "The filter has a quotation mark that is not closed.",
     },
 }
-_MESSAGES, _GAP = GRAMMAR["messages"], re.compile(GRAMMAR["gap"])
+_MESSAGES = GRAMMAR["messages"]
+_GAP: re.Pattern[str] = re.compile(GRAMMAR["gap"])
 _ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 _ADDED_WORDS = "ended unscored of e"  # A transcript may show these although its record lacks them.
 

@@ -13,7 +13,8 @@ from ..errors import TextEnvError, warn
 from ..records.episode import Episode
 from . import lines, readers
 from .entries import Entry, label_of, step_name, step_of, summarise
-from .findings import Finding, find, unchecked
+from .evidence import Finding
+from .findings import find, unchecked
 from .gains import Gain, gains_in
 from .migrations import check_format, read_config
 from .serialization import from_record
