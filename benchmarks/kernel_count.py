@@ -1,4 +1,4 @@
-"""Counts, on a CPU, the kernels that a GPU launches for each layer in a decoding pass of Qwen3 with LoRA.
+"""Counts, on a CPU, the kernels that a GPU launches for each layer in a decoding pass with LoRA.
 
 An operation that is not a view counts as one kernel, and so does a norm. The paged attention counts as two.
 A compiled function counts as many as torch.compile leaves after fusing for Triton.
@@ -7,6 +7,7 @@ A compiled function counts as many as torch.compile leaves after fusing for Trit
 from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
+from itertools import product
 from typing import Any
 from unittest.mock import patch
 
@@ -19,12 +20,23 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from text_env.engines.engine import GenerationRequest
 from text_env.engines.local import LocalEngine
 from text_env.models.attention.selection import CacheAttention
+from text_env.models.decoding import fixed_recurrence
 from text_env.models.kernels import fused_layers, joined_layers
 from text_env.models.policy import Policy
 
 _SHAPE = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 4, "num_key_value_heads": 2}
 _NO_KERNEL = "_unsafe_view", "promote_types"
-_COMPILED = "_normalised", "_rotated", "_gated"
+_COMPILED = "_normalised", "_rotated", "_gated", "_normalised_and_gated"
+_COMPILED_STEPS = "_compiled_convolved", "_compiled_scanned"
+# The last layer is the one that is counted.
+_LAYERS: dict[str, dict[str, Any]] = {
+    "Qwen3": {"model_type": "qwen3", "num_hidden_layers": 2},
+    "Gated DeltaNet": {
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 2,
+        "layer_types": ["full_attention", "linear_attention"],
+    },
+}
 
 
 class _Counter(TorchDispatchMode):
@@ -67,8 +79,8 @@ def _triton_kernels(function: Callable[..., Any], arguments: tuple[Any, ...]) ->
     raise AssertionError(f"{function.__name__} was not compiled.")
 
 
-def kernels_per_layer(compiles: bool) -> Counter[str]:
-    config = AutoConfig.for_model("qwen3", vocab_size=64, num_hidden_layers=2, eos_token_id=None, **_SHAPE)
+def kernels_per_layer(kind: str, compiles: bool) -> Counter[str]:
+    config = AutoConfig.for_model(**_LAYERS[kind], vocab_size=64, eos_token_id=None, **_SHAPE)
     base = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     policy = Policy(get_peft_model(base, LoraConfig(r=16, target_modules="all-linear")))
     engine, counter = LocalEngine(policy, compiles=compiles), _Counter()
@@ -78,6 +90,7 @@ def kernels_per_layer(compiles: bool) -> Counter[str]:
         (torch.nn.functional, "rms_norm", "norm", 1),
         (joined_layers, "unrounded_product", "mm", 1),
         *((fused_layers, name, name.strip("_"), None) for name in _COMPILED),
+        *((fixed_recurrence, name, name.removeprefix("_compiled_"), None) for name in _COMPILED_STEPS),
     ]
     torch.compiler.reset()
     with engine.session(), ExitStack() as stack:
@@ -95,9 +108,9 @@ def kernels_per_layer(compiles: bool) -> Counter[str]:
 
 
 def main() -> None:
-    for compiles in False, True:
-        kernels = kernels_per_layer(compiles)
-        print(f"torch_compile {compiles}: {kernels.total()} kernels, {dict(kernels)}")
+    for kind, compiles in product(_LAYERS, (False, True)):
+        kernels = kernels_per_layer(kind, compiles)
+        print(f"{kind}, torch_compile {compiles}: {kernels.total()} kernels, {dict(kernels)}")
 
 
 if __name__ == "__main__":

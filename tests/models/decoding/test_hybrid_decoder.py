@@ -8,6 +8,7 @@ from peft import LoraConfig, get_peft_model
 
 from tests.engines.test_local import count_tokens
 from tests.models.decoding.test_padded_decoder import PROMPT, TAILS, assert_exact, play, policy_for
+from tests.models.kernels.test_fused_layers import needs_compiler
 from text_env.engines.engine import GenerationRequest
 from text_env.engines.local import LocalEngine
 from text_env.models.decoding import hybrid_decoder, tree_decoder
@@ -87,6 +88,17 @@ def test_contexts_that_end_fork_and_are_edited_at_random_stay_exact(family, step
             generations += (finished := engine.generate(requests))
             contexts = [generation.context for generation in finished]
     assert_exact(policy, generations)
+
+
+@pytest.mark.long
+@needs_compiler
+@pytest.mark.parametrize("family", MECHANISMS[1:])  # The tests of the fused layers have the first.
+def test_compiled_steps_are_exact(family, caplog):
+    torch.compiler.reset()
+    engine = LocalEngine(policy := fast(family), compiles=True)
+    engine.run_ahead_steps = 3
+    assert_exact(policy, engine.generate([GenerationRequest([*PROMPT, row], 8) for row in range(3)]))
+    assert "torch.compile fails" not in caplog.text
 
 
 @torch.no_grad()

@@ -31,7 +31,7 @@ FAMILIES = {
 needs_compiler = pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs g++")
 
 
-def adapted(family, targets=("q_proj", "v_proj", "o_proj", "up_proj", "down_proj")):
+def adapted(family, targets=("q_proj", "v_proj", "o_proj", "up_proj", "down_proj", "_z", "_ba", "out_proj")):
     architecture, options = FAMILIES[family]
     torch.manual_seed(0)
     config = AutoConfig.for_model(architecture, vocab_size=40, pad_token_id=None, **tiny.SIZES | options)
@@ -62,15 +62,17 @@ def fusing_engine(model):
 
 
 @pytest.mark.parametrize("family", fused_layers.FAMILIES + fused_layers.HYBRID_FAMILIES)
+@torch.compiler.set_stance("force_eager")
 def test_fused_layers_give_the_familys_own_probabilities(family, monkeypatch):
     calls = set()
-    for name in "_normalised", "_rotated", "_gated":
+    for name in "_normalised", "_rotated", "_gated", "_normalised_and_gated":
         plain = getattr(fused_layers, name).__wrapped__
         monkeypatch.setattr(fused_layers, name, lambda *a, f=plain: calls.add(f.__name__) or f(*a))
     model = adapted(family)
     reference = copy.deepcopy(model)
     assert largest_gap(fusing_engine(model), reference) < 1e-4
     assert ("_rotated" in calls) == (family in fused_layers.FAMILIES)
+    assert ("_normalised_and_gated" in calls) == (family in fused_layers.HYBRID_FAMILIES)
     assert ("_gated" in calls) == (family not in ("Mixtral", "Qwen3Moe"))
 
 
@@ -112,14 +114,20 @@ def test_a_function_still_runs_if_it_cannot_be_compiled(monkeypatch, caplog):
 
 @pytest.mark.long
 @needs_compiler
-def test_compiled_layers_are_right_for_any_number_of_rows_after_one_compilation():
-    model = adapted("Qwen3")
+@pytest.mark.parametrize("family", ["Qwen3", "Qwen3_5"])
+def test_compiled_layers_are_right_for_any_number_of_rows_after_one_compilation(family, caplog):
+    torch.compiler.reset()
+    model = adapted(family)
     engine = fusing_engine(model)
     assert largest_gap(engine, model) < 1e-4
+    assert "torch.compile fails" not in caplog.text
     with torch.compiler.set_stance("fail_on_recompile"):
         assert len(engine.generate([GenerationRequest([1, row], 6) for row in range(20)])) == 20
 
 
 @pytest.mark.long
-def test_a_compiled_layer_takes_under_half_the_kernels():
-    assert 2 * kernels_per_layer(compiles=True).total() <= kernels_per_layer(compiles=False).total()
+@pytest.mark.parametrize("kind", ["Qwen3", "Gated DeltaNet"])
+def test_a_compiled_layer_takes_under_half_the_kernels(kind):
+    assert (
+        2 * kernels_per_layer(kind, compiles=True).total() <= kernels_per_layer(kind, compiles=False).total()
+    )

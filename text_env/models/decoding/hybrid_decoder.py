@@ -98,7 +98,8 @@ class HybridDecoder(TreeDecoder):
         if self._fixed and self._fixed.recurrence and self._fixed.recurrence.capacity != states.capacity:
             self._fixed = None  # The states have moved.
         fixed = super()._begin_fixed_passes(tips, steps)
-        fixed.recurrence = fixed.recurrence or FixedRecurrence(states, fixed.rows, self._model.device)
+        if fixed.recurrence is None:
+            fixed.recurrence = FixedRecurrence(states, fixed.rows, self._model.device, self.fused is not None)
         fixed.recurrence.begin([states.slots[tip] for tip in tips], free)
         self._last_slots = free[(steps - 1) % 2 :: 2]
         return fixed

@@ -1,7 +1,7 @@
 """Decodes the common families with few kernels, because a small kernel costs a GPU as much as a large one.
 
 Linear layers that share an input are joined, and `torch.compile` fuses all that lies between two products.
-A family's other modules, such as experts and recurrent layers, run as they are. In tensor names, B is the
+A family's other modules, such as experts, run as they are. In tensor names, B is the
 rows, H the heads and D a width.
 """
 
@@ -23,6 +23,14 @@ from .joined_layers import JoinedLayers
 FAMILIES = "Llama", "Mistral", "Mixtral", "Qwen2", "Qwen3", "Qwen3Moe", "Granite"
 # These have an attention of their own, and their norms multiply by `1 + weight`.
 HYBRID_FAMILIES = "Qwen3_5", "Qwen3_5Moe", "Qwen3Next"
+# Their attention and recurrent layers keep their own code. These linear layers in them are joined.
+_HYBRID_PROJECTIONS = (
+    ("q_proj", "k_proj", "v_proj"),
+    ("in_proj_qkv", "in_proj_z", "in_proj_b", "in_proj_a"),
+    ("in_proj_qkvz", "in_proj_ba"),
+    ("o_proj",),
+    ("out_proj",),
+)
 
 
 class FusedLayers:
@@ -47,6 +55,12 @@ class FusedLayers:
                 if inputs and (output := JoinedLayers.of(module.o_proj)):
                     window = declared_windows(model)[module.layer_idx]
                     self._attentions.append(_FusedAttention(module, window, inputs, output))
+            elif name.removesuffix("Attention").removesuffix("GatedDeltaNet") in HYBRID_FAMILIES:
+                for names in _HYBRID_PROJECTIONS:
+                    if hasattr(module, names[0]):
+                        self._forwards |= _joined_forwards([getattr(module, part) for part in names])
+            elif name.removesuffix("RMSNormGated") in HYBRID_FAMILIES:
+                self._forwards[module] = partial(_gated_norm, module)
 
     def in_pass(self, cache: Any, attention: Attention) -> AbstractContextManager[None]:
         """Surround one pass. Its residual stream is in float32, and each norm returns the weights' type."""
@@ -83,6 +97,25 @@ class _FusedAttention:
         return self._output(output_BHD.flatten(1))[None], None
 
 
+def _joined_forwards(layers: list[Any]) -> dict[nn.Module, Callable[..., Any]]:
+    """The layers must be called in this order. The first computes the outputs of all."""
+    if (joined := JoinedLayers.of(*layers)) is None:
+        return {}
+    widths, waiting = [layer.out_features for layer in layers], list[Tensor]()
+
+    def first(x: Tensor) -> Tensor:
+        outputs = joined(x.flatten(0, -2)).to(joined.dtype).unflatten(0, x.shape[:-1])
+        waiting[:] = outputs.split(widths, -1)
+        return waiting.pop(0)
+
+    return {layers[0]: first} | dict.fromkeys(layers[1:], lambda _: waiting.pop(0))
+
+
+def _gated_norm(norm: Any, x_BD: Tensor, gate_BD: Tensor) -> Tensor:
+    output_BD: Tensor = _normalised_and_gated((x_BD, gate_BD), norm.weight.detach(), norm.variance_epsilon)
+    return output_BD
+
+
 def _norm(weight: Tensor, epsilon: float, adds_one: bool, x: Tensor) -> Tensor:
     # The first layer's input is not in float32 yet. Casting it saves compiling a second kernel.
     x_BD = x.reshape(-1, x.shape[-1]).to(torch.promote_types(x.dtype, torch.float32))
@@ -98,6 +131,12 @@ def _mlp(inputs: JoinedLayers, output: JoinedLayers, x: Tensor) -> Tensor:
 def _normalised(rows: tuple[Tensor], weight: Tensor, epsilon: float, adds_one: bool) -> Tensor:
     (x_BD,) = rows
     return (_unit(x_BD, epsilon) * (weight.to(x_BD) + adds_one)).to(weight.dtype)
+
+
+@compiled
+def _normalised_and_gated(rows: tuple[Tensor, Tensor], weight: Tensor, epsilon: float) -> Tensor:
+    x_BD, gate_BD = (row.to(torch.promote_types(row.dtype, torch.float32)) for row in rows)
+    return (_unit(x_BD, epsilon) * weight * nn.functional.silu(gate_BD)).to(weight.dtype)
 
 
 @compiled

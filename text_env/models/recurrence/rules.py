@@ -78,8 +78,11 @@ def _step(
         torch.stack([query_BHK, key_BHK], 2).to(state_BHKV),
         decay_BH.exp()[..., None, None],
     )
-    read_BH1V, known_BH1V = (kept_BH11 * (both_BH2K @ state_BHKV)).split(1, 2)
     query_BH1K, key_BH1K = both_BH2K.split(1, 2)
+    if torch.compiler.is_compiling():  # Two sums fuse with what is around them, and a product does not.
+        read_BH1V, known_BH1V = (kept_BH11 * (x.mT * state_BHKV).sum(2, True) for x in (query_BH1K, key_BH1K))
+    else:
+        read_BH1V, known_BH1V = (kept_BH11 * (both_BH2K @ state_BHKV)).split(1, 2)
     new_BH1V = value_BHV[:, :, None].to(state_BHKV)
     if rate_BH is not None:
         new_BH1V = rate_BH[..., None, None] * (new_BH1V - known_BH1V)
