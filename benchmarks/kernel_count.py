@@ -80,7 +80,7 @@ def _triton_kernels(function: Callable[..., Any], arguments: tuple[Any, ...]) ->
 
 
 def kernels_per_layer(kind: str, compiles: bool) -> Counter[str]:
-    config = AutoConfig.for_model(**_LAYERS[kind], vocab_size=64, eos_token_id=None, **_SHAPE)
+    config = AutoConfig.for_model(**_LAYERS[kind] | _SHAPE, vocab_size=64, eos_token_id=None)
     base = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     policy = Policy(get_peft_model(base, LoraConfig(r=16, target_modules="all-linear")))
     engine, counter = LocalEngine(policy, compiles=compiles), _Counter()

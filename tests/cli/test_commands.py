@@ -143,6 +143,7 @@ def test_a_launch_that_is_not_supported_is_refused(variable, value, command, cau
     assert cause in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_help_records_scripted_eval_and_wrong_values_need_no_torch():
     script = (
         "import sys, text_env.runs.folder, text_env.records.transcript\n"

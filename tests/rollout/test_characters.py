@@ -249,6 +249,7 @@ def test_overflowing_a_local_character_does_not_take_the_episode_out_of_the_mean
     assert (episode.end, episode.unscored) == ("max_length", None)
 
 
+@pytest.mark.long
 def test_check_does_not_blame_a_function_that_samples():
     class Sturdy(Office):
         def has_tool(self, name):

@@ -60,6 +60,7 @@ def test_a_list_may_hold_numpy_values_and_is_not_asked_for_after_the_last_turn()
         assert first_difference(task, PlaySettings.from_flat({}), episode) is None
 
 
+@pytest.mark.long
 def test_the_random_policy_and_check_follow_the_list():
     episodes = evaluate_policy(games.task, "random", eval_episodes=12)
     assert {episode.end for episode in episodes} == {"done"}
@@ -68,6 +69,7 @@ def test_the_random_policy_and_check_follow_the_list():
     assert "empty list" in check(listing([]), exploit_seconds=0)[0].text
 
 
+@pytest.mark.long
 def test_check_warns_of_one_move_for_ever_only_if_no_policy_beats_it():
     def backwards(_text, *, legal_calls):
         while True:

@@ -103,6 +103,7 @@ def test_a_stored_response_belongs_to_its_key_and_the_oldest_is_forgotten(monkey
             responses.items(key, name)
 
 
+@pytest.mark.long
 def test_an_episodes_parallel_requests_share_a_batch_and_keep_their_draws():
     def episode(workers):
         def program(row, llm):

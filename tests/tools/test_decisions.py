@@ -37,6 +37,7 @@ def test_the_defaults_are_a_policy_and_episodes_do_not_share_the_global_generato
     assert random.getstate() == state
 
 
+@pytest.mark.long
 def test_check_passes_its_rewards_and_tools():
     results = check(decision_task(queue), exploit_seconds=0.5)
     assert [result.check for result in results] == ["splits"]  # It has only 27 different problems.

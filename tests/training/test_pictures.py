@@ -29,6 +29,7 @@ def tokens(run, name):
 
 
 @pytest.mark.parametrize(("family", "use_peft"), [("idefics3", True), ("gemma3", False), ("qwen3_5", False)])
+@pytest.mark.long
 def test_a_run_resumes_replays_and_is_played_again(family, use_peft):
     model = pictures.save("model", family)
     whole = train(model, use_peft=use_peft, max_steps=2, output_dir="whole")
@@ -48,6 +49,7 @@ def test_a_run_resumes_replays_and_is_played_again(family, use_peft):
     assert any(map(is_picture_token, asked.histories[0].token_ids))
 
 
+@pytest.mark.long
 def test_pictures_are_stored_once_and_shown_in_the_viewers(capsys):
     run = train(pictures.save("model", "llava"), tool_mode="process", batch_size=2, output_dir="run")
     named = {m[1] for e in run.episodes("step-000001") for h in e.histories for m in LABEL.finditer(h.text)}
@@ -132,6 +134,7 @@ def test_a_warm_start_reads_the_pictures_of_chat_logs():
     assert [agent.ask([pictures.picture(100 + n), "Which?"]).answer for n in range(2)] == ["a", "b"]
 
 
+@pytest.mark.long
 def test_a_warm_start_from_a_script_keeps_the_pictures_of_all_its_episodes():
     class Fresh(pictures.Gallery):
         def start(self, seed):
