@@ -28,14 +28,10 @@ _SHAPE = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 4
 _NO_KERNEL = "_unsafe_view", "promote_types"
 _COMPILED = "_normalised", "_rotated", "_gated", "_normalised_and_gated"
 _COMPILED_STEPS = "_compiled_convolved", "_compiled_scanned"
-# The last layer is the one that is counted.
-_LAYERS: dict[str, dict[str, Any]] = {
-    "Qwen3": {"model_type": "qwen3", "num_hidden_layers": 2},
-    "Gated DeltaNet": {
-        "model_type": "qwen3_5_text",
-        "num_hidden_layers": 2,
-        "layer_types": ["full_attention", "linear_attention"],
-    },
+# The second layer is the one that is counted.
+_LAYERS: dict[str, tuple[str, dict[str, Any]]] = {
+    "Qwen3": ("qwen3", {}),
+    "Gated DeltaNet": ("qwen3_5_text", {"layer_types": ["full_attention", "linear_attention"]}),
 }
 
 
@@ -80,7 +76,10 @@ def _triton_kernels(function: Callable[..., Any], arguments: tuple[Any, ...]) ->
 
 
 def kernels_per_layer(kind: str, compiles: bool) -> Counter[str]:
-    config = AutoConfig.for_model(**_LAYERS[kind] | _SHAPE, vocab_size=64, eos_token_id=None)
+    family, options = _LAYERS[kind]
+    config = AutoConfig.for_model(
+        family, vocab_size=64, num_hidden_layers=2, eos_token_id=None, **_SHAPE, **options
+    )
     base = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     policy = Policy(get_peft_model(base, LoraConfig(r=16, target_modules="all-linear")))
     engine, counter = LocalEngine(policy, compiles=compiles), _Counter()
