@@ -23,6 +23,10 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 
+def pytest_collection_finish():
+    gc.freeze()  # A full collection would take a second to visit the imported libraries.
+
+
 @pytest.fixture(scope="session")
 def gpt2_tokenizer():
     return AutoTokenizer.from_pretrained("openai-community/gpt2")
