@@ -16,6 +16,7 @@ def by_place(*scores):
     return task
 
 
+@pytest.mark.long
 def test_a_tiny_model_learns_to_call_a_tool_and_use_its_result(toy_model):
     settings = {"max_steps": 60, "batch_size": 64, "mini_batch_size": 32, "num_generations": 8}
     run = train(tiny.task, model_name_or_path=toy_model, algorithm="grpo", eval_episodes=200, **settings)

@@ -59,6 +59,7 @@ def published(architecture="llama", dtype=torch.bfloat16, **options):
     ("architecture", "dtype", "use_peft"),
     [("llama", torch.bfloat16, True), ("mixtral", torch.float32, False), ("gpt2", torch.float16, False)],
 )
+@pytest.mark.long
 def test_only_the_weights_the_template_and_the_sampling_change(architecture, dtype, use_peft):
     first = trained(published(architecture, dtype), "first", use_peft=use_peft)
     out = export(trained(first.final, use_peft=use_peft, temperature=0.5), "out")
@@ -150,6 +151,7 @@ def hub(monkeypatch):
         server.shutdown()
 
 
+@pytest.mark.long
 def test_an_upload_is_private_unless_the_user_says_otherwise(hub, monkeypatch):
     run = trained(published())
     assert main(["export", "run", "mine", "--push_to_hub"]) == 0

@@ -12,6 +12,7 @@ FOLDER = Path(__file__).with_name("recorded")
 TRL = json.loads((FOLDER / "trl.json").read_bytes())
 
 
+@pytest.mark.long
 def test_greedy_episodes_have_the_same_tokens_and_masks():
     assert trl_oracle.as_lists(trl_oracle.episodes(text_env)) == TRL["episodes"]
     assert trl_oracle.gpt2_episodes(text_env) == TRL["gpt2_episodes"]

@@ -105,6 +105,7 @@ def test_a_quantised_lora_script_with_the_python_tool_and_its_own_optimiser(bits
     torch.testing.assert_close(again(queries[0][None])[2], model(queries[0][None])[2], atol=0.02, rtol=0.02)
 
 
+@pytest.mark.long
 def test_flan_t5_plays_with_added_markers_and_trains_with_lora():
     tokenizer = AutoTokenizer.from_pretrained("google/flan-t5-small")
     tokenizer.add_tokens(["<request>", "<call>", "<response>", "<submit>", "<"])

@@ -175,6 +175,7 @@ def test_an_mcp_servers_tools_are_called_checked_and_timed_out(command):
     assert episode.score == 1
 
 
+@pytest.mark.long
 def test_mcp_tools_pass_the_check_and_a_server_that_dies_stops_the_run(command):
     def adding(question):
         yield Call("add", {"a": 2, "b": 3})

@@ -35,6 +35,7 @@ def test_branched_contexts_of_a_chat_model_are_trained_exactly():
     assert line["replay_gap"] < 1e-3
 
 
+@pytest.mark.long
 def test_a_run_resumes_to_the_same_bits_and_can_be_viewed_and_replayed(toy_model, capsys):
     settings = {"model": toy_model, "eval_episodes": 8, "kl_coef": 0.1}
     whole = train(programs.__file__, max_steps=3, **settings)

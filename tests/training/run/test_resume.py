@@ -235,6 +235,7 @@ def test_max_time_stops_evaluates_and_saves_and_the_run_goes_on_later(toy_model,
     assert "Changed since the run stopped: max_time from 1h30m to None." in capsys.readouterr().out
 
 
+@pytest.mark.long
 def test_a_finished_run_can_be_lengthened_but_not_given_another_model_shape(toy_model):
     plain = {"lr_scheduler_type": "constant", "eval_steps": 2, "use_peft": True}
     whole = contents(run(toy_model, "whole", **plain).path)
