@@ -71,7 +71,7 @@ def browse(folder: Path) -> None:
         os.write(ours, key)
     started = time.perf_counter()
     wait_for(
-        f"{sum(int(line['episodes']) for line in Run(folder).metrics)} episodes", "Listing every episode"
+        f"{sum(int(line['episodes']) for line in Run(folder).metrics):,} episodes", "Listing every episode"
     )
     browser.kill()
 
