@@ -3,13 +3,10 @@
 Every picture is new, so the step gains nothing from the tower's results of earlier steps.
 """
 
-import tempfile
-import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from typing import Any
 
-import trl
 from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoProcessor
@@ -21,8 +18,7 @@ from text_env.tasks.defaults import resolve
 from text_env.training.run.setup import build_trainer
 from text_env_tools.sorting.task import parcels
 
-from .ours import arbitrary
-from .trl_grpo import Timed
+from .trl_grpo import arbitrary_rewards, timed_steps
 
 _MODEL, _TILE, _QUESTION = "HuggingFaceTB/SmolVLM-256M-Instruct", 512, "Describe the picture."
 _PROBLEMS, _GROUP, _TOKENS = 2, 8, 16
@@ -36,17 +32,13 @@ def _rows() -> list[dict[str, Any]]:
     ]
 
 
-def _reward(completions: list[Any], **_: Any) -> list[float]:
-    return [arbitrary() for _ in completions]
-
-
 def _described(rollout: float, update: float, tokens: float) -> str:
     return f"{rollout:.1f} + {update:.1f} s, {peak_memory() / 1e9:.1f} GB, {tokens:.1f} tokens in a reply"
 
 
 def ours() -> str:
     layer = {
-        "task": Task(data=_rows(), reward_funcs=_reward),
+        "task": Task(data=_rows(), reward_funcs=arbitrary_rewards),
         "model_name_or_path": _MODEL,
         "algorithm": "grpo",
     }
@@ -66,31 +58,12 @@ def ours() -> str:
 def theirs() -> str:
     processor = AutoProcessor.from_pretrained(_MODEL)
     processor.image_processor.size["longest_edge"] = _TILE
-    with tempfile.TemporaryDirectory() as scratch:
-        config = trl.GRPOConfig(  # type: ignore[attr-defined]
-            scratch,
-            use_cpu=True,
-            bf16=False,
-            gradient_checkpointing=False,
-            beta=0,
-            per_device_train_batch_size=1,
-            gradient_accumulation_steps=_PROBLEMS * _GROUP,
-            max_completion_length=_TOKENS,
-            save_strategy="no",
-            logging_steps=1,
-            report_to="none",
-            disable_tqdm=True,
-            **_SHARED,
-        )
-        lora = LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules=r".*text_model.*_proj")
-        data = Dataset.from_list(_rows())
-        trainer = Timed(_MODEL, _reward, config, data, processing_class=processor, peft_config=lora)
-        started = time.perf_counter()
-        trainer.train()
-        update = time.perf_counter() - started - trainer.rollout
-    return "trl: " + _described(
-        trainer.rollout, update, trainer.state.log_history[0]["completions/mean_length"]
+    lora = LoraConfig(task_type="CAUSAL_LM", r=8, lora_alpha=16, target_modules=r".*text_model.*_proj")
+    data, options = Dataset.from_list(_rows()), _SHARED | {"max_completion_length": _TOKENS}
+    rollout, update, logged = timed_steps(
+        _MODEL, data, _PROBLEMS * _GROUP, options, processing_class=processor, peft_config=lora
     )
+    return "trl: " + _described(rollout, update, logged["completions/mean_length"])
 
 
 def main() -> None:

@@ -1,4 +1,4 @@
-"""The side of current trl's GRPOTrainer in `speed`."""
+"""The side of current trl's GRPOTrainer in `speed` and `pictures`."""
 
 import json
 import sys
@@ -19,7 +19,7 @@ from .workloads import GRANITE
 _MICRO_BATCH = 1  # 2 is as fast and 4 slower, and both take more memory
 
 
-class Timed(trl.GRPOTrainer):  # type: ignore[misc,name-defined]
+class _Timed(trl.GRPOTrainer):  # type: ignore[misc,name-defined]
     rollout = 0.0
 
     def _generate_and_score_completions(self, *arguments: Any, **options: Any) -> Any:
@@ -40,15 +40,18 @@ def granite_tokenizer() -> Any:
     return tokenizer
 
 
-def run(settings: dict[str, Any], prompt: str, questions: list[str], update: bool) -> list[dict[str, float]]:
-    def reward(completions: list[Any], **_: Any) -> list[float]:
-        return [arbitrary() for _ in completions]
+def arbitrary_rewards(completions: list[Any], **_: Any) -> list[float]:
+    return [arbitrary() for _ in completions]
 
-    torch.set_num_threads(settings["num_threads"])
-    chats = [[{"role": "system", "content": prompt}, {"role": "user", "content": text}] for text in questions]
-    is_granite = settings["model_name_or_path"] == GRANITE
-    # trl's limit covers all turns and tool results together. Only Granite goes past its first turn.
-    max_completion_length = settings["max_new_tokens"] * (settings["max_turns"] + 1 if is_granite else 1)
+
+def timed_steps(
+    model: str, data: Dataset, batch_size: int, options: dict[str, Any], **arguments: Any
+) -> tuple[float, float, dict[str, float]]:
+    """Return the seconds of a step's rollout and update, and trl's log.
+
+    `options` are for trl's configuration, and `arguments` for its trainer.
+    """
+    steps = options["max_steps"]
     with tempfile.TemporaryDirectory() as scratch:
         # In float32, with no reference and nothing recomputed, as we are.
         config = trl.GRPOConfig(  # type: ignore[attr-defined]
@@ -58,40 +61,48 @@ def run(settings: dict[str, Any], prompt: str, questions: list[str], update: boo
             gradient_checkpointing=False,
             beta=0,
             per_device_train_batch_size=_MICRO_BATCH,
-            gradient_accumulation_steps=settings["batch_size"] // _MICRO_BATCH,
-            max_completion_length=max_completion_length,
-            max_tool_calling_iterations=settings["max_turns"] - 1,
-            shuffle_dataset=False,
+            gradient_accumulation_steps=batch_size // _MICRO_BATCH,
             save_strategy="no",
-            logging_steps=settings["max_steps"],
+            logging_steps=steps,
             report_to="none",
             disable_tqdm=True,
-            **{key: settings[key] for key in ("seed", "max_steps", "num_generations", "learning_rate")},
+            **options,
         )
-        lora = LoraConfig(
-            task_type="CAUSAL_LM",
-            r=settings["lora_r"],
-            lora_alpha=settings["lora_alpha"],
-            target_modules="all-linear",
-        )
-        data = Dataset.from_dict({"prompt": chats})
-        trainer = Timed(
-            settings["model_name_or_path"],
-            reward,
-            config,
-            data,
-            processing_class=granite_tokenizer() if is_granite else None,
-            peft_config=lora,
-            tools=[calculate],
-        )
+        trainer = _Timed(model, arbitrary_rewards, config, data, **arguments)
         started = time.perf_counter()
         trainer.train()
-        seconds, steps, logged = (
-            time.perf_counter() - started,
-            settings["max_steps"],
-            trainer.state.log_history[0],
-        )
-    times = {"rollout": trainer.rollout / steps, "update": (seconds - trainer.rollout) / steps}
+        seconds = time.perf_counter() - started
+    return trainer.rollout / steps, (seconds - trainer.rollout) / steps, trainer.state.log_history[0]
+
+
+def run(settings: dict[str, Any], prompt: str, questions: list[str], update: bool) -> list[dict[str, float]]:
+    torch.set_num_threads(settings["num_threads"])
+    chats = [[{"role": "system", "content": prompt}, {"role": "user", "content": text}] for text in questions]
+    is_granite = settings["model_name_or_path"] == GRANITE
+    # trl's limit covers all turns and tool results together. Only Granite goes past its first turn.
+    max_completion_length = settings["max_new_tokens"] * (settings["max_turns"] + 1 if is_granite else 1)
+    options = {
+        "max_completion_length": max_completion_length,
+        "max_tool_calling_iterations": settings["max_turns"] - 1,
+        "shuffle_dataset": False,
+        **{key: settings[key] for key in ("seed", "max_steps", "num_generations", "learning_rate")},
+    }
+    lora = LoraConfig(
+        task_type="CAUSAL_LM",
+        r=settings["lora_r"],
+        lora_alpha=settings["lora_alpha"],
+        target_modules="all-linear",
+    )
+    rollout_seconds, update_seconds, logged = timed_steps(
+        settings["model_name_or_path"],
+        Dataset.from_dict({"prompt": chats}),
+        settings["batch_size"],
+        options,
+        processing_class=granite_tokenizer() if is_granite else None,
+        peft_config=lora,
+        tools=[calculate],
+    )
+    times = {"rollout": rollout_seconds, "update": update_seconds}
     return [times | {"tokens": logged["completions/mean_length"], "calls": logged["tools/call_frequency"]}]
 
 
