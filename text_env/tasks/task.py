@@ -21,7 +21,8 @@ from ..runs.migrations import RULES_VERSION, WORDING_VERSION, Rules, rules_of, w
 from .characters import checked_characters
 from .data.identity import Identify
 from .data.row_fields import check_questions, naming, offered_tools, shown_question
-from .data.rows import COLUMNS, Row, RowReader, SimulationRowReader, original_cells
+from .data.rows import COLUMNS, Row, RowReader, SimulationRowReader
+from .data.table_row import original_cells
 from .legal_calls import random_policy
 from .problems.generated import SEED_RANGES, GeneratedQuestions, SeededProblems
 from .problems.listed import ListedQuestions, SplitRecord

@@ -9,7 +9,7 @@ from typing import Any
 
 from ...errors import TextEnvError, users_code
 from ...records.episode import Episode, Reward
-from ...tasks.data.rows import original_cells
+from ...tasks.data.table_row import original_cells
 from ...tasks.rewards.reward_funcs import RewardFunc, TrainerState
 from ...tasks.simulation import finite
 from ...tasks.task import Task

@@ -11,6 +11,7 @@ from typing import Any
 from ...records.picture import Picture, holding_pictures
 from ..pictures import check_bytes, from_base64, from_file, is_picture, read_picture
 from .cells import BadCell, is_blank
+from .table_row import folder_of
 
 PICTURE_COLUMNS = "image", "images"
 PLACEHOLDER = "<|picture|>"
@@ -20,12 +21,6 @@ _PLACE = re.compile(f"\n?{re.escape(PLACEHOLDER)}\n?|<image>")
 _FILE = re.compile(r"\Adata:|\Ahttps?://|\.(png|jpe?g|jfif|gif|webp|bmp|tiff?|heic|avif|svg)\s*\Z", re.I)
 _BASE64_FILE = re.compile(r"iVBORw0KGgo|/9j/|R0lGOD|UklGR")  # PNG, JPEG, GIF and WebP begin so.
 _DATA_URL = re.compile(r"data:[^,]{0,100};base64,", re.I)
-
-
-def folder_of(row: Mapping[str, Any]) -> Path:
-    """Return the folder in which a row's relative paths begin."""
-    original = getattr(row, "maps", [row])[-1]
-    return getattr(original, "folder", Path())
 
 
 def part_picture(part: Mapping[str, Any], folder: Path | None) -> Picture | str:
@@ -42,13 +37,14 @@ def part_picture(part: Mapping[str, Any], folder: Path | None) -> Picture | str:
 
 def with_pictures(row: Mapping[str, Any], messages: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """Put the columns' pictures where the messages mark them, or else before the user's first text."""
-    one, several = (list(_cells(row.get(name), folder_of(row))) for name in PICTURE_COLUMNS)
+    folder = folder_of(row)
+    one, several = (list(_cells(row.get(name), folder)) for name in PICTURE_COLUMNS)
     if one and several:
         raise BadCell("has pictures in both 'image' and 'images'. Remove one of the columns")
     cells = one or several
     if not cells and not any(PLACEHOLDER in message["content"] for message in messages):
         return messages
-    pictures, messages = [_read(cell, folder_of(row)) for cell in cells], list(map(dict, messages))
+    pictures, messages = [_read(cell, folder) for cell in cells], list(map(dict, messages))
     labels = (picture.label for picture in pictures)
     if not (places := sum(len(_PLACE.findall(message["content"])) for message in messages)):
         first = next((message for message in messages if message["role"] == "user"), messages[0])

@@ -11,8 +11,8 @@ from .cells import BadCell, is_blank, plain
 from .chats.conversations import Conversation, read_messages
 from .chats.messages import UNSUPPORTED_MEDIA, Message, from_json
 from .picture_cells import PICTURE_COLUMNS
-from .rows import Row, messages_of, original_cells, place_of, with_row_pictures
-from .table_row import column_key
+from .rows import Row, messages_of, place_of, with_row_pictures
+from .table_row import column_key, original_cells
 
 _MEDIA_FILE = re.compile(r"\Adata:|\.(wav|mp3|flac|ogg|mp4|webm)(\?|\Z)", re.I)
 _COLUMNS = {"system", "system_prompt", "tools", "chat_template_kwargs", *PICTURE_COLUMNS, *UNSUPPORTED_MEDIA}

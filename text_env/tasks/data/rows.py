@@ -14,7 +14,8 @@ from ..rewards.numerals import check_separators
 from .cells import BadCell, as_text, is_blank, plain
 from .chats.conversations import Conversation, Message, is_serialised, read_messages
 from .identity import Identify, cells_of, digest, identity_of, text_of
-from .picture_cells import PICTURE_COLUMNS, folder_of, with_pictures
+from .picture_cells import PICTURE_COLUMNS, with_pictures
+from .table_row import folder_of
 
 Row = Mapping[str, Any]
 COLUMNS = "question", "messages", "answer", "level", "tolerance", "split", "image"
@@ -193,11 +194,6 @@ def with_row_pictures(row: Row, question: str) -> str:
     if (shown := with_pictures(row, messages := messages_of(question))) is messages:
         return question
     return Conversation(shown) if isinstance(question, Conversation) else shown[0]["content"]
-
-
-def original_cells(row: Row) -> Row:
-    """Return a row as the data has it, without the standard columns that a `RowReader` added."""
-    return row.maps[-1] if isinstance(row, ChainMap) else row
 
 
 def place_of(raw_row: Any, index: int) -> str:

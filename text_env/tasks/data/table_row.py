@@ -1,5 +1,6 @@
 """A row of a data file, which knows its place in the file."""
 
+from collections import ChainMap
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache
 from pathlib import Path
@@ -57,6 +58,16 @@ class TableRow(Mapping[str, Any]):
     def folder(self) -> Path:
         """The folder of the row's file. The source is a path, a comma and a word such as `line`."""
         return Path(self._header.source.rpartition(", ")[0]).parent
+
+
+def original_cells(row: Mapping[str, Any]) -> Mapping[str, Any]:
+    """Return a row as the data has it, without the standard columns that a `RowReader` added."""
+    return row.maps[-1] if isinstance(row, ChainMap) else row
+
+
+def folder_of(row: Mapping[str, Any]) -> Path:
+    """Return the folder in which a row's relative paths begin."""
+    return getattr(original_cells(row), "folder", Path())
 
 
 @lru_cache(1024)
