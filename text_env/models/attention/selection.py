@@ -25,13 +25,13 @@ from .primitives import Mask
 
 def attention_for(model: Any, tree: PrefixTree, start: int, stop: int) -> Attention | Tensor:
     """Return our attention for the nodes `start` to `stop`, or else a mask for the model's own."""
-    ahead = seen_ahead(model, tree, start, stop)
-    if start == 0 and tree.positions[stop - 1] == stop - 1 and not ahead:
+    if start == 0 and tree.positions[stop - 1] == stop - 1 and not seen_ahead(model, tree, start, stop):
         # The tree is one sequence, which may be long. Causal attention avoids a mask of quadratic size.
         return torch.ones((1, stop), dtype=torch.long, device=model.device)
     if supports_block_attention(model):
         return TreeAttention(tree, start, stop, model)
-    return Mask(torch.from_numpy(tree.visibility(start, stop, ahead)).to(model.device)).additive(model.dtype)
+    visible = tree.visibility(start, stop, seen_ahead(model, tree, start, stop))
+    return Mask(torch.from_numpy(visible).to(model.device)).additive(model.dtype)
 
 
 class TreeAttention:
