@@ -11,7 +11,7 @@ from text_env import Run, printable
 from text_env.formatting import format_estimate
 from text_env.runs.entries import step_name, step_of
 
-from .seeds import INCIDENTAL, Scores, SeedGroup, paired_difference, problem_scores
+from .seeds import INCIDENTAL, Scores, SeedGroup, paired_difference, problem_scores, shared_problems
 from .verdict import model_name
 
 # These follow from other settings, or are no settings at all.
@@ -52,7 +52,7 @@ def ranking(groups: Sequence[SeedGroup]) -> Ranking:
     ]
     is_comparable = all(group.scoring == scored[0][0].scoring for group, _ in scored)
     every = [scores for _, result in scored for scores in result.scores]
-    shared = {problem: 0.0 for problem in (every[0] if every else ()) if all(problem in s for s in every)}
+    shared = dict.fromkeys(shared_problems(every), 0.0)
     rows = list(zip(groups, _differing_settings(groups), results, strict=True))
     if is_comparable:
         rows.sort(key=lambda row: -_score_on(shared, row[2]) if row[2] else float("inf"))

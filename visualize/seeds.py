@@ -129,10 +129,15 @@ def difference(
     return score(by_problem), float(stdtrit(freedom, 0.975)) * math.sqrt(total)
 
 
+def shared_problems(seeds: Scores) -> list[Any]:
+    """Return the problems on which every seed has a score."""
+    return [problem for problem in (seeds[0] if seeds else ()) if all(problem in scores for scores in seeds)]
+
+
 def paired_difference(first: Scores, second: Scores) -> tuple[float, float, int] | None:
     """Return `difference` over the problems that all seeds share, and their number, if it suffices."""
     every = first + second
-    shared = [problem for problem in every[0] if all(problem in scores for scores in every)]
+    shared = shared_problems(every)
     counts = Counter(members := [task for task, _ in shared])
     if not shared or any(counts[task] < 2 for scores in every for task, _ in scores):
         return None

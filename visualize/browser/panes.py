@@ -58,8 +58,8 @@ class Chart(Widget):
         return chart(self.curve, self.size.width, self.size.height, self.step, self.exact)
 
     def on_mouse_move(self, event: events.MouseMove) -> None:
-        if (offset := event.get_content_offset(self)) and self.curve.points:
-            self.step = step_at(self.curve, self.size.width, offset.x)
+        if (offset := event.get_content_offset(self)) and (shown := self.curve).points:
+            self.step = step_at(shown, self.size.width, offset.x)
             self.refresh()
 
     def move(self, offset: int) -> None:
